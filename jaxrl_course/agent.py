@@ -1,0 +1,75 @@
+"""What the loop needs from a learning method."""
+
+from typing import Any, ClassVar, NamedTuple
+
+from jaxtyping import Array, Float, Int
+
+from jaxrl_course.envs.task import Task
+from jaxrl_course.node import Node
+from jaxrl_course.policy import Policy
+from jaxrl_course.spaces import Box, Discrete
+from jaxrl_course.types import Key, Metrics, Tree
+
+
+class Clock(NamedTuple):
+    """Where a run stands. It counts iterations: a count of steps would overflow 32 bits."""
+
+    iteration: Int[Array, ""]  # from 0; the same for every run of a batch
+    iterations: Int[Array, ""]
+    padding: Any = 0  # the steps added by rounding the budget up to whole iterations
+
+    @property
+    def progress(self) -> Float[Array, ""]:
+        """0 on the first iteration, rising towards 1."""
+        return self.iteration / self.iterations
+
+
+class State(NamedTuple):
+    """Everything about a run that changes. An agent fills the fields it needs."""
+
+    params: Tree
+    optimizer: Tree = None
+    lanes: Any = None  # the environments, as rollout.lanes.Lanes
+    normalizer: Tree = None  # statistics of the observations
+    reward_scaler: Tree = None
+    target: Tree = None  # parameters of target networks
+    replay: Tree = None
+    extra: Tree = None
+    surplus: Any = None  # steps taken beyond iterations * steps_per_iteration, where they vary
+
+
+class Agent(Node):
+    """A learning method: frozen settings, and pure functions of a `State`.
+
+    Float settings are leaves, so sweeping them compiles nothing again.
+    """
+
+    action_spaces: ClassVar[tuple[type, ...]] = (Discrete, Box)
+    # Whether to vmap runs on CPU too. It pays only when one run's arrays are tiny.
+    vectorize_runs: ClassVar[bool] = False
+
+    def steps_per_iteration(self, task: Task) -> int:
+        """The environment steps that one call of `step` takes."""
+        raise NotImplementedError
+
+    def init(self, task: Task, key: Key) -> State:
+        """The state before any learning."""
+        raise NotImplementedError
+
+    def step(self, task: Task, state: State, key: Key, clock: Clock) -> tuple[State, Metrics]:
+        """Collect, then learn. Returns the next state and scalar metrics by name."""
+        raise NotImplementedError
+
+    def policy(self, task: Task, state: State) -> Policy:
+        """The policy that `state` has learned."""
+        raise NotImplementedError
+
+    def check(self, task: Task) -> None:
+        """Raise ValueError if this agent cannot learn `task`."""
+        if not isinstance(task.action_space, self.action_spaces):
+            discrete = isinstance(task.action_space, Discrete)
+            has, needs = ("discrete", "continuous") if discrete else ("continuous", "discrete")
+            raise ValueError(
+                f"{type(self).__name__} needs a {needs} action space, but {task.name} has "
+                f"{has} actions: {task.action_space}. PPO and SAC take both."
+            )

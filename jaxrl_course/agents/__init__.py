@@ -1,0 +1,1 @@
+"""Deep learning methods, one to a file."""

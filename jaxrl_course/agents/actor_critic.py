@@ -1,0 +1,72 @@
+"""What the on-policy actor-critic methods share."""
+
+from typing import Any
+
+import jax
+from jaxtyping import Array, Float
+
+from jaxrl_course.agent import State
+from jaxrl_course.agents.deep import NeuralAgent, OnlineAgent
+from jaxrl_course.envs.task import Task
+from jaxrl_course.networks.network import Neural
+from jaxrl_course.node import NON_NEGATIVE, POSITIVE, UNIT, setting
+from jaxrl_course.ops.heads import Categorical, Gaussian
+from jaxrl_course.ops.returns import gae
+from jaxrl_course.policy import Policy, action_count
+from jaxrl_course.spaces import Box
+from jaxrl_course.types import Key, Transition, Tree
+
+
+def entropy_coef(default: float) -> Any:
+    return setting(default, "Weight of the entropy bonus.", NON_NEGATIVE)
+
+
+def stochastic_policy(agent: NeuralAgent, task: Task, params: Tree, normalizer: Tree) -> Any:
+    """A softmax over discrete actions, or a Gaussian with a learned spread over continuous ones."""
+    space = task.action_space
+    continuous = isinstance(space, Box)
+    network = agent.build(
+        task, params, normalizer, outputs=action_count(space), gain=0.01, log_std=continuous
+    )
+    head = Gaussian() if continuous else Categorical()
+    return Policy(network=network, head=head, action_space=space)
+
+
+class ActorCritic(OnlineAgent):
+    """Separate networks for a stochastic policy and its state values."""
+
+    rollout_length: int = setting(64, "Steps in each environment for one iteration.", POSITIVE)
+    trace_lambda: float = setting(0.95, "The lambda of the advantage estimate.", UNIT)
+    normalize_rewards: bool = True
+    max_grad_norm: float | None = 0.5
+
+    def steps_per_iteration(self, task: Task) -> int:
+        return self.num_envs * self.rollout_length
+
+    def actor(self, task: Task, params: Tree, state: State) -> Any:
+        return stochastic_policy(self, task, params["actor"], state.normalizer)
+
+    def critic(self, task: Task, params: Tree, state: State) -> Neural:
+        return self.build(task, params["critic"], state.normalizer, outputs=self.value_outputs)
+
+    @property
+    def value_outputs(self) -> int:
+        return 1
+
+    def policy(self, task: Task, state: State) -> Policy:
+        return self.actor(task, state.params, state)
+
+    def init(self, task: Task, key: Key) -> State:
+        actor_key, critic_key, lane_key = jax.random.split(key, 3)
+        blank = State({"actor": None, "critic": None})
+        params = {
+            "actor": self.actor(task, blank.params, blank).network.init(actor_key),
+            "critic": self.critic(task, blank.params, blank).init(critic_key),
+        }
+        return self.start(task, params, lane_key)
+
+    def advantages(
+        self, steps: Transition, reward: Array, value: Array, next_value: Array
+    ) -> Float[Array, "T B"]:
+        discount = steps.discount(self.gamma)
+        return gae(reward, discount, steps.done, value, next_value, self.trace_lambda)

@@ -1,0 +1,128 @@
+"""The settings and plumbing that every agent with a neural network shares."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jaxrl_course.agent import Agent, Clock, State
+from jaxrl_course.envs.task import Task
+from jaxrl_course.networks.inputs import Inputs, update_normalizer
+from jaxrl_course.networks.modules import ACTIVATIONS, Model, Torso
+from jaxrl_course.networks.network import Neural
+from jaxrl_course.node import POSITIVE, UNIT, Rule, one_of, setting
+from jaxrl_course.ops import optimizer
+from jaxrl_course.ops.moments import Moments
+from jaxrl_course.ops.random import fan_out
+from jaxrl_course.ops.returns import discounted_sum
+from jaxrl_course.policy import Policy
+from jaxrl_course.rollout.lanes import start_lanes
+from jaxrl_course.rollout.stream import stream
+from jaxrl_course.types import Key, Metrics, Scalar, Transition, Tree
+
+_MODULE = Rule(lambda x: x is None or isinstance(x, nn.Module), "a Flax Linen module")
+
+
+class NeuralAgent(Agent):
+    """An agent that builds networks and trains them with Adam."""
+
+    hidden: tuple[int, ...] = setting((64, 64), "Sizes of the hidden layers.", POSITIVE)
+    activation: str = setting("tanh", "Of the hidden layers.", one_of(*ACTIVATIONS))
+    network: Any = setting(None, "Your own Flax module, as the torso.", _MODULE, static=True)
+    learning_rate: float = setting(1e-3, "Adam's step size.", POSITIVE)
+    anneal_learning_rate: bool = setting(True, "Lower the step size linearly to 0.")
+    max_grad_norm: float | None = setting(None, "Clip gradients to this global norm.", POSITIVE)
+
+    supports_memory: ClassVar[bool] = False
+
+    def check(self, task: Task) -> None:
+        super().check(task)
+        if self.has_memory and not self.supports_memory:
+            raise ValueError(f"network has a carry, which {type(self).__name__} cannot train.")
+
+    def torso(self) -> nn.Module:
+        return Torso(self.hidden, self.activation)
+
+    @property
+    def has_memory(self) -> bool:
+        carry = jax.eval_shape(Model(self.network or self.torso(), 1).initial_carry)
+        return bool(jax.tree.leaves(carry))
+
+    def build(
+        self, task: Task, params: Tree = None, normalizer: Tree = None, **output: Any
+    ) -> Neural:
+        """A network on this agent's torso. `output` holds the fields of `Model`."""
+        if self.network is None:
+            model = Model(self.torso(), **output)
+        else:
+            model = Model(self.network, mixer=Torso(self.hidden[-1:], self.activation), **output)
+        inputs = Inputs.of(task.observation_space)
+        return Neural(inputs=inputs, model=model, params=params, normalizer=normalizer)
+
+    def step_size(self, clock: Clock) -> Scalar:
+        return self.learning_rate * (1 - clock.progress if self.anneal_learning_rate else 1.0)
+
+    def descend(
+        self, loss: Callable[[Tree], tuple[Array, Any]], params: Tree, moments: Tree, clock: Clock
+    ) -> tuple[Tree, Tree, Any]:
+        """One Adam step on `loss`. Returns the parameters, Adam's state and the loss's extras."""
+        gradient, extras = jax.grad(loss, has_aux=True)(params)
+        rate = self.step_size(clock)
+        return *optimizer.descend(params, moments, gradient, rate, self.max_grad_norm), extras
+
+
+class RewardScaler(NamedTuple):
+    moments: Moments  # of the discounted sum of past rewards
+    running: Float[Array, "B"]
+
+
+class OnlineAgent(NeuralAgent):
+    """A neural agent that collects its own experience as a stream."""
+
+    num_envs: int = setting(16, "Environments stepped in parallel by each run.", POSITIVE)
+    gamma: float = setting(0.99, "Discount factor.", UNIT)
+    normalize_observations: bool = setting(True, "By their running mean and variance.")
+    normalize_rewards: bool = setting(False, "By the running size of the discounted return.")
+    reward_scale: float = setting(1.0, "Multiplies rewards for learning only.", POSITIVE)
+
+    def start(self, task: Task, params: Tree, key: Key, **fields: Any) -> State:
+        """The first state: `params` with Adam's state, fresh lanes and empty statistics."""
+        state = State(params, optimizer.init(params))._replace(**fields)
+        if self.normalize_observations:
+            state = state._replace(normalizer=Inputs.of(task.observation_space).new_normalizer())
+        if self.normalize_rewards:
+            scaler = RewardScaler(Moments.empty(), jnp.zeros(self.num_envs))
+            state = state._replace(reward_scaler=scaler)
+        keys = fan_out(key, (self.num_envs,))
+        return state._replace(lanes=start_lanes(task, self.policy(task, state), keys))
+
+    def collect(
+        self, task: Task, state: State, policy: Policy, key: Key, length: int
+    ) -> tuple[State, Transition, Metrics]:
+        """Stream `length` steps. They hold raw observations and rewards."""
+        lanes, steps, episodes = stream(task, policy, state.lanes, key, length)
+        scaler = state.reward_scaler
+        if scaler is not None:
+            keep = self.gamma * ~steps.done
+            reward = steps.reward.at[0].add(scaler.running)
+            past = discounted_sum(reward[::-1], jnp.roll(keep, 1, 0)[::-1])
+            scaler = RewardScaler(scaler.moments.update(past), past[0] * keep[-1])
+        return state._replace(lanes=lanes, reward_scaler=scaler), steps, dict(episodes)
+
+    def scaled(self, state: State, reward: Float[Array, "*batch"]) -> Float[Array, "*batch"]:
+        """Rewards as the critic learns them."""
+        if state.reward_scaler is not None:
+            reward = reward / state.reward_scaler.moments.root_mean_square
+        return reward * self.reward_scale
+
+    def observe(self, state: State, steps: Transition) -> State:
+        """Update the normaliser. On-policy agents do it last, to learn on what they acted on."""
+        return state._replace(normalizer=update_normalizer(state.normalizer, steps.obs))
+
+
+def linear_decay(start: Scalar, end: Scalar, fraction: Scalar, clock: Clock) -> Array:
+    """From `start` to `end` over the first `fraction` of the run."""
+    return start + (end - start) * jnp.minimum(clock.progress / fraction, 1.0)  # pyright: ignore[reportOperatorIssue]

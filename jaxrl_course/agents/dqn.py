@@ -1,0 +1,159 @@
+"""Deep Q-learning (Mnih et al., 2015), with its refinements as settings."""
+
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Float
+
+from jaxrl_course import replay
+from jaxrl_course.agent import Clock, State
+from jaxrl_course.agents.deep import linear_decay
+from jaxrl_course.agents.off_policy import OffPolicy, tau
+from jaxrl_course.envs.task import Task
+from jaxrl_course.networks.network import Network, Neural
+from jaxrl_course.node import FRACTION, POSITIVE, UNIT, Rule, one_of, setting
+from jaxrl_course.ops import distributional
+from jaxrl_course.ops.heads import EpsilonGreedy
+from jaxrl_course.ops.losses import pick, polyak
+from jaxrl_course.ops.returns import td_target
+from jaxrl_course.policy import Policy, constrain
+from jaxrl_course.replay import Batch, Replay
+from jaxrl_course.spaces import Discrete
+from jaxrl_course.types import Key, Metrics, Tree
+
+
+class ActionValues(Network):
+    """The mean return of each action, from a network that gives one value or many atoms."""
+
+    atoms: Neural
+    support: Any = None  # set when the atoms are logits over these returns
+
+    def mean(self, atoms: Float[Array, "*batch A atoms"]) -> Float[Array, "*batch A"]:
+        if self.support is None:
+            return atoms.mean(-1)
+        return (jax.nn.softmax(atoms) * self.support).sum(-1)
+
+    def __call__(self, obs: Tree, carry: Tree = ()) -> tuple[Array, Tree]:
+        return self.mean(self.atoms(obs)[0]), carry
+
+
+class DQN(OffPolicy):
+    """Deep Q-learning. Double, dueling, n-step, prioritised and distributional combine freely."""
+
+    epsilon_start: float = setting(1.0, "Exploration rate at first.", UNIT)
+    epsilon_end: float = setting(0.05, "Exploration rate at last.", UNIT)
+    exploration_fraction: float = setting(0.3, "Share of the run over which it falls.", FRACTION)
+    target_period: int = setting(256, "Environment steps between target updates.", POSITIVE)
+    tau: float = tau(1.0)
+    double: bool = setting(True, "The online network picks the target's action.")
+    dueling: bool = setting(False, "Split Q into a state value and advantages.")
+    prioritized: bool = setting(False, "Replay large errors more often.")
+    priority_exponent: float = setting(0.5, "0 is uniform; 1 is proportional to the error.", UNIT)
+    priority_correction: float = setting(0.4, "First importance exponent; it rises to 1.", UNIT)
+    distribution: str | None = setting(
+        None, "Learn the return's distribution.", one_of("categorical", "quantile")
+    )
+    atoms: int = setting(32, "Size of that distribution.", Rule(lambda n: n > 1, "at least 2"))
+    value_min: float = setting(-10.0, "Lowest categorical atom, in scaled reward.")
+    value_max: float = setting(10.0, "Highest categorical atom, in scaled reward.")
+
+    action_spaces: ClassVar[tuple[type, ...]] = (Discrete,)
+
+    def validate(self) -> None:
+        super().validate()
+        low, high = self.value_min, self.value_max
+        if isinstance(low, float) and isinstance(high, float) and low >= high:
+            raise ValueError(f"value_min ({low}) must be below value_max ({high}).")
+        if self.target_period >= 2**30:
+            raise ValueError(f"target_period must be below 2**30, got {self.target_period}.")
+
+    def values(self, task: Task, params: Tree, normalizer: Tree) -> ActionValues:
+        atoms = self.build(
+            task,
+            params,
+            normalizer,
+            outputs=task.action_space.n,
+            gain=0.1,
+            atoms=self.atoms if self.distribution else 1,
+            dueling=self.dueling,
+        )
+        support = None
+        if self.distribution == "categorical":
+            support = jnp.linspace(self.value_min, self.value_max, self.atoms)
+        return ActionValues(inputs=atoms.inputs, atoms=atoms, support=support)
+
+    def policy(self, task: Task, state: State) -> Policy:
+        network = self.values(task, state.params, state.normalizer)
+        head = EpsilonGreedy(epsilon=self.epsilon_end)
+        return Policy(network=network, head=head, action_space=task.action_space)
+
+    def epsilon(self, clock: Clock) -> Array:
+        return linear_decay(self.epsilon_start, self.epsilon_end, self.exploration_fraction, clock)
+
+    def explorer(self, task: Task, state: State, warming_up: Array, clock: Clock) -> Policy:
+        head = EpsilonGreedy(epsilon=jnp.where(warming_up, 1.0, self.epsilon(clock)))
+        return self.policy(task, state).replace(head=head)
+
+    def init(self, task: Task, key: Key) -> State:
+        network_key, lane_key = jax.random.split(key)
+        params = self.values(task, None, None).atoms.init(network_key)
+        state = self.start(task, params, lane_key, target=params, extra=jnp.zeros((), jnp.int32))
+        return self.with_replay(task, state, self.prioritized)
+
+    def step(self, task: Task, state: State, key: Key, clock: Clock) -> tuple[State, Metrics]:
+        state, metrics = super().step(task, state, key, clock)
+        elapsed = state.extra + self.num_envs  # steps into the target's period
+        target = polyak(state.target, state.params, self.tau * (elapsed >= self.target_period))
+        state = state._replace(target=target, extra=elapsed % self.target_period)
+        return state, {**metrics, "epsilon": self.epsilon(clock)}
+
+    def learn(
+        self, task: Task, state: State, buffer: Replay, keys: Key, clock: Clock
+    ) -> tuple[State, Metrics]:
+        priorities = state.replay.priorities
+        if priorities is None:
+            index, weight = buffer.draw_uniform(keys[0], self.batch_size), 1.0
+        else:
+            correction = linear_decay(self.priority_correction, 1.0, 1.0, clock)
+            index, weight = replay.draw_prioritized(priorities, keys[0], self.batch_size, correction)
+        batch = self.read(state, buffer, index)
+        following = self.next_atoms(task, state, batch)
+
+        def loss(params: Tree) -> tuple[Array, Tree]:
+            each, error, q = self.losses(self.values(task, params, state.normalizer), batch, following)
+            total = (weight * each).mean()
+            return total, (error, {"value_loss": total, "q_value": q.mean()})
+
+        params, moments, (error, metrics) = self.descend(loss, state.params, state.optimizer, clock)
+        if priorities is not None:
+            priorities = replay.reprioritize(priorities, index, error, self.priority_exponent)
+        storage = state.replay._replace(priorities=priorities)
+        return state._replace(params=params, optimizer=moments, replay=storage), metrics
+
+    def next_atoms(self, task: Task, state: State, batch: Batch) -> Float[Array, "N atoms"]:
+        """What the target network expects from the best allowed action in the next state."""
+        target = self.values(task, state.target, state.normalizer)
+        atoms, _ = target.atoms(batch.next_obs)
+        if self.double:
+            q, _ = self.values(task, state.params, state.normalizer)(batch.next_obs)
+        else:
+            q = target.mean(atoms)
+        return pick(atoms.mT, constrain(q, batch.next_obs).argmax(-1)[:, None])
+
+    def losses(
+        self, network: ActionValues, batch: Batch, following: Float[Array, "N atoms"]
+    ) -> tuple[Float[Array, "N"], Float[Array, "N"], Float[Array, "N"]]:
+        """For each sample: its loss, the error that sets its priority, and its Q value."""
+        atoms = pick(network.atoms(batch.obs)[0].mT, batch.action[:, None])
+        reward, discount, q = batch.reward[:, None], batch.discount[:, None], network.mean(atoms)
+        if self.distribution == "categorical":
+            shifted = td_target(reward, discount, network.support)
+            loss = distributional.categorical_loss(atoms, shifted, following, network.support)
+            return loss, loss, q
+        target = td_target(reward, discount, following)
+        if self.distribution == "quantile":
+            loss = distributional.quantile_loss(atoms, target)
+            return loss, loss, q
+        return jnp.asarray(optax.huber_loss(q, target[:, 0])), target[:, 0] - q, q

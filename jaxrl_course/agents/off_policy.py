@@ -1,0 +1,122 @@
+"""What the methods that learn from replay share: step once, store, then update."""
+
+import warnings
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Int
+
+from jaxrl_course import replay
+from jaxrl_course.agent import Clock, State
+from jaxrl_course.agents.deep import OnlineAgent
+from jaxrl_course.envs.task import Task
+from jaxrl_course.node import FRACTION, NON_NEGATIVE, POSITIVE, setting
+from jaxrl_course.ops.random import fan_out
+from jaxrl_course.ops.trees import cast_like, take
+from jaxrl_course.policy import Policy
+from jaxrl_course.replay import Batch, Replay
+from jaxrl_course.rollout.lanes import step_lanes
+from jaxrl_course.spaces import Box
+from jaxrl_course.types import Key, Mean, Metrics, Tree
+
+
+def tau(default: float) -> Any:
+    return setting(default, "Share of the online network mixed into the target.", FRACTION)
+
+
+def check_bounded(agent: object, task: Task) -> None:
+    if isinstance(task.action_space, Box) and not task.action_space.bounded:
+        name = type(agent).__name__
+        raise ValueError(f"{name} needs finite action bounds, but got {task.action_space}.")
+
+
+class OffPolicy(OnlineAgent):
+    """An agent with a replay buffer. A method gives `explorer` and `update`."""
+
+    batch_size: int = setting(128, "Transitions in one gradient step.", POSITIVE)
+    updates_per_step: int = setting(2, "Updates after each step of all environments.", POSITIVE)
+    buffer_size: int = setting(51_200, "Transitions that each run keeps.", POSITIVE)
+    warmup_steps: int = setting(1_024, "Random transitions before learning.", NON_NEGATIVE)
+    n_steps: int = setting(1, "Rewards summed before bootstrapping.", POSITIVE)
+    num_envs: int = 8
+    activation: str = "relu"
+
+    def validate(self) -> None:
+        for name in ("batch_size", "num_envs"):
+            if self.buffer_size < getattr(self, name):
+                raise ValueError(
+                    f"buffer_size ({self.buffer_size}) must be at least {name} "
+                    f"({getattr(self, name)})."
+                )
+
+    def check(self, task: Task) -> None:
+        super().check(task)
+        check_bounded(self, task)
+        if self.buffer_size >= 2**31:
+            raise ValueError(
+                f"buffer_size ({self.buffer_size:,}) must be below 2**31: even the rewards would "
+                f"take {self.buffer_size * 4 / 2**30:,.0f} GiB of memory."
+            )
+        if short := -self.buffer_size % self.num_envs:
+            size = self.buffer_size + short
+            warnings.warn(f"buffer_size is rounded up to {size}, a multiple of num_envs.", stacklevel=2)
+
+    def steps_per_iteration(self, task: Task) -> int:
+        return self.num_envs
+
+    def explorer(self, task: Task, state: State, warming_up: Array, clock: Clock) -> Policy:
+        """The policy that collects."""
+        raise NotImplementedError
+
+    def update(
+        self, task: Task, state: State, batch: Batch, key: Key, clock: Clock
+    ) -> tuple[State, Metrics]:
+        """One gradient step."""
+        raise NotImplementedError
+
+    def learn(
+        self, task: Task, state: State, buffer: Replay, keys: Key, clock: Clock
+    ) -> tuple[State, Metrics]:
+        """Draw a batch with the first key, and update with the second."""
+        batch = self.read(state, buffer, buffer.draw_uniform(keys[0], self.batch_size))
+        return self.update(task, state, batch, keys[1], clock)
+
+    def read(self, state: State, buffer: Replay, index: Int[Array, "N"]) -> Batch:
+        batch = buffer.read(index, self.gamma, self.n_steps)
+        return batch._replace(reward=self.scaled(state, batch.reward))
+
+    def with_replay(self, task: Task, state: State, prioritized: bool = False) -> State:
+        def one_step(state: State) -> Tree:
+            keys = fan_out(jax.random.key(0), (self.num_envs,))
+            return step_lanes(task, self.policy(task, state), state.lanes, None, keys)[1]
+
+        example = jax.eval_shape(one_step, state)
+        return state._replace(replay=replay.allocate(example, self.buffer_size, prioritized))
+
+    def step(self, task: Task, state: State, key: Key, clock: Clock) -> tuple[State, Metrics]:
+        keys = fan_out(key, (1 + self.updates_per_step, 2))
+        warmup = min(-(-self.warmup_steps // self.num_envs), 2**31 - 1)
+        explorer = self.explorer(task, state, clock.iteration < warmup, clock)
+        state, steps, metrics = self.collect(task, state, explorer, keys[0, 0], 1)
+        state = self.observe(state, steps)
+        buffer = Replay.add(state.replay, take(steps, 0), clock.iteration)
+
+        # The stored steps stay out of the loop's carry, so that XLA never copies them.
+        state = state._replace(replay=buffer.storage._replace(arrays=None))
+
+        @jax.jit(inline=True)
+        def learn(state: State, keys: Key) -> tuple[State, Metrics]:
+            after, metrics = self.learn(task, state, buffer, keys, clock)
+            return cast_like(after, state), metrics
+
+        def repeat(i: Int[Array, ""], carry: tuple[State, Metrics]) -> tuple[State, Metrics]:
+            state, metrics = learn(carry[0], keys[1 + i])
+            return state, jax.tree.map(jnp.add, carry[1], metrics)
+
+        shapes = learn.eval_shape(state, keys[0])[1]
+        totals = jax.tree.map(lambda x: jnp.zeros((), x.dtype), shapes)
+        updates = jnp.where(clock.iteration + 1 >= warmup, self.updates_per_step, 0)
+        state, totals = jax.lax.fori_loop(0, updates, repeat, (state, totals))
+        metrics |= {name: x if isinstance(x, Mean) else Mean(x, updates) for name, x in totals.items()}
+        return state._replace(replay=state.replay._replace(arrays=buffer.storage.arrays)), metrics

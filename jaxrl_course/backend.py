@@ -1,0 +1,38 @@
+"""The one place that touches JAX's global settings."""
+
+import contextlib
+import os
+from pathlib import Path
+
+import jax
+
+
+def cpu_cores() -> int:
+    """The cores this process may run on."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def use_every_core() -> None:
+    """Ask for one CPU device a core, unless the user chose a count or JAX is running."""
+    chosen = jax.config.values["jax_num_cpu_devices"] != -1
+    if chosen or "xla_force_host_platform_device_count" in os.environ.get("XLA_FLAGS", ""):
+        return
+    with contextlib.suppress(RuntimeError):  # Already running: one device is slower, not wrong.
+        jax.config.update("jax_num_cpu_devices", cpu_cores())
+
+
+def use_compilation_cache() -> None:
+    """Keep compiled programs on disk, unless the user set a cache of their own."""
+    if jax.config.values["jax_compilation_cache_dir"] is None:
+        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        jax.config.update("jax_compilation_cache_dir", str(home / "jaxrl-course"))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+
+
+def describe_devices() -> str:
+    """A phrase such as `cpu (2 devices)`."""
+    count, device = jax.device_count(), jax.devices()[0]
+    kind = "" if device.platform == "cpu" else f" {device.device_kind}"
+    return f"{device.platform} ({count}{kind} device{'s' * (count > 1)})"

@@ -1,0 +1,1 @@
+"""Tasks: pure functions of a state, an action and a key."""

@@ -1,0 +1,113 @@
+"""Find what is wrong with a task before anything is compiled."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl_course.envs.task import Task, example_action, reset_task, step_task
+from jaxrl_course.ops.trees import cast_like
+from jaxrl_course.spaces import Box, Discrete
+from jaxrl_course.types import ACTION_MASK, TimeStep, Tree
+
+
+def check_shapes(task: Task) -> None:
+    """Trace `reset` and `step` once, and raise a ValueError that names the first fault."""
+    try:
+        _check_shapes(task)
+    except ValueError as error:
+        raise ValueError(f"Task {task.name}: {error}") from error.__cause__
+
+
+def _check_shapes(task: Task) -> None:
+    space = getattr(task, "action_space", None)
+    if not isinstance(space, Discrete | Box):
+        raise ValueError(f"action_space must be rl.Discrete or rl.Box, got {space!r}.")
+    state, obs = _trace("reset", "(state, obs)", lambda task: task.reset(jax.random.key(0)), task)
+    next_state, step = _trace(
+        "step",
+        "(state, rl.TimeStep(obs, reward, terminated))",
+        lambda task, state: task.step(state, example_action(task), jax.random.key(0)),
+        task,
+        state,
+    )
+    if not isinstance(step, TimeStep):
+        raise ValueError("step must return (state, rl.TimeStep(obs, reward, terminated)).")
+    _same("the observation from reset", obs, "observation_space", task.observation_space)
+    _same("the observation from step", step.obs, "the one from reset", obs)
+    _same("the state from step", next_state, "the one from reset", state)
+    scalars = {"reward": step.reward, "terminated": step.terminated, "truncated": step.truncated}
+    for name, value in {**scalars, **(step.info or {})}.items():
+        if getattr(value, "shape", None) != ():
+            raise ValueError(f"{name} must be a scalar, but has shape {_shapes(value)}.")
+    if isinstance(obs, Mapping) and ACTION_MASK in obs:
+        if not isinstance(space, Discrete) or obs[ACTION_MASK].shape != (space.n,):
+            shape = obs[ACTION_MASK].shape
+            raise ValueError(f"action_mask has shape {shape}, but the actions are {space}.")
+
+
+def _trace(name: str, form: str, function: Callable[..., Any], *args: Tree) -> tuple[Tree, Tree]:
+    try:
+        result = jax.eval_shape(function, *args)
+    except Exception as error:  # The task is the user's code, and may raise anything.
+        reason = (str(error).strip().splitlines() or [""])[0]
+        if isinstance(error, jax.errors.JAXTypeError):
+            reason += " Use jnp and jnp.where, not NumPy or `if`, on states, actions and floats."
+        raise ValueError(f"{name} cannot be traced. {type(error).__name__}: {reason}") from error
+    if not isinstance(result, tuple) or len(result) != 2:
+        raise ValueError(f"{name} must return {form}.")
+    return result
+
+
+def _shapes(tree: Tree) -> str:
+    found = jax.tree.leaves_with_path(tree)
+    return ", ".join(f"{jax.tree_util.keystr(path)} {x.shape}".strip() for path, x in found)
+
+
+def _same(name: str, tree: Tree, other_name: str, other: Tree) -> None:
+    if _shapes(tree) != _shapes(other):
+        raise ValueError(f"{name} has shape {_shapes(tree)}, but {other_name} has {_shapes(other)}.")
+
+
+def check_values(task: Task, episodes: int = 16, steps: int = 200) -> None:
+    """Play random episodes, and raise a ValueError that names any impossible value."""
+    task = task.for_run(jax.random.key(0))
+
+    def act(obs: Tree, key: jax.Array) -> jax.Array:
+        space = task.action_space
+        if isinstance(space, Box):
+            return space.from_unit(jax.random.uniform(key, (space.size,), minval=-1))
+        mask = obs.get(ACTION_MASK, True) if isinstance(obs, Mapping) else True
+        return jnp.where(mask, jax.random.uniform(key, (space.n,)), -1).argmax()
+
+    def faults(obs: Tree, playing: jax.Array) -> dict[str, jax.Array]:
+        pairs = list(zip(jax.tree.leaves(task.observation_space), jax.tree.leaves(obs), strict=True))
+        finite = jnp.array([jnp.isfinite(x).all() for _, x in pairs])
+        inside = [(x >= 0) & (x < space.n) for space, x in pairs if isinstance(space, Discrete)]
+        mask = obs.get(ACTION_MASK, True) if isinstance(obs, Mapping) else True
+        return {
+            "an observation is NaN or infinite": ~finite.all(),
+            "an observation is outside its Discrete space": ~jnp.array([True, *inside]).all(),
+            "action_mask allows no action": playing & ~jnp.any(mask),
+        }
+
+    def play(key: jax.Array) -> dict[str, jax.Array]:
+        def advance(carry: Tree, keys: jax.Array) -> tuple[Tree, dict[str, jax.Array]]:
+            state, obs, playing = carry
+            state, step = step_task(task, state, act(obs, keys[0]), keys[1])
+            going = playing & ~(step.terminated | step.truncated)
+            found = {**faults(step.obs, going), "a reward is NaN or infinite": ~jnp.isfinite(step.reward)}
+            before = faults(obs, playing)
+            found = {name: playing & (x | before.get(name, False)) for name, x in found.items()}
+            return (state, cast_like(step.obs, obs), going), found
+
+        reset_key, key = jax.random.split(key)
+        keys = jax.random.split(key, (min(steps, task.max_steps_in_episode), 2))
+        return jax.lax.scan(advance, (*reset_task(task, reset_key), jnp.array(True)), keys)[1]
+
+    for fault, where in jax.vmap(play)(jax.random.split(jax.random.key(0), episodes)).items():
+        if where.any():
+            step = np.flatnonzero(where.any(0))[0] + 1
+            raise ValueError(f"Task {task.name}: {fault} by step {step} of a random episode.")

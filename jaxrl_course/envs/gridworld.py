@@ -1,0 +1,133 @@
+"""Gridworlds drawn as text."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxrl_course.envs.finite import Tables
+from jaxrl_course.envs.task import Task
+from jaxrl_course.node import UNIT, setting
+from jaxrl_course.spaces import Discrete, Grid
+from jaxrl_course.types import Key, TimeStep
+
+MOVES = ((-1, 0), (0, 1), (1, 0), (0, -1))  # up, right, down, left
+LEGEND = "S start, G goal, T trap, C cliff, # wall, . floor"
+
+
+class Layout(NamedTuple):
+    """A parsed map. Cells are counted along the rows."""
+
+    grid: Grid
+    cells: np.ndarray  # [S]: each cell's letter
+    starts: Int[np.ndarray, "starts"]
+    entered: Int[np.ndarray, "S 4"]  # the cell that each move steps into
+    terminal: Bool[np.ndarray, "S"]
+
+
+@functools.cache
+def parse(text: str) -> Layout:
+    lines = text.removeprefix("\ufeff").upper().replace("/", "\n").splitlines()
+    rows = ["".join(line.split()) for line in lines if line.strip()]
+    for number, row in enumerate(rows, 1):
+        if strange := set(row) - set("SGTC#."):
+            raise ValueError(f"layout row {number} has {min(strange)!r}; use {LEGEND}.")
+        if len(row) != len(rows[0]):
+            raise ValueError(f"layout row {number} has {len(row)} cells, not {len(rows[0])}.")
+    cells = np.array(list("".join(rows)), str)
+    if "S" not in cells:
+        raise ValueError(f"layout has no start; use {LEGEND}.")
+    grid, here = Grid(len(rows), len(rows[0])), np.arange(len(cells))[:, None]
+    row, column = np.divmod(here, grid.columns)
+    down, right = np.transpose(MOVES)
+    there = np.clip(row + down, 0, grid.rows - 1) * grid.columns
+    there += np.clip(column + right, 0, grid.columns - 1)
+    entered = np.where(cells[there] == "#", here, there)
+    return Layout(grid, cells, np.flatnonzero(cells == "S"), entered, np.isin(cells, ["G", "T"]))
+
+
+class GridWorld(Task):
+    """Walk from S to the goal G. A trap T ends the episode; a cliff C sends you back to S.
+
+    Rows of `layout` are separated by new lines or `/`; `#` is a wall and `.` is floor. Actions
+    are up, right, down and left. The observation is (row, column), each scaled to [0, 1].
+    """
+
+    layout: str = setting("S..../...#./..T#./.#.../....G", "The map.", kw_only=False)
+    slip: float = setting(0.0, "Probability that a move is replaced by a random one.", UNIT)
+    step_reward: float = -0.1
+    goal_reward: float = 10.0
+    trap_reward: float = -10.0
+    cliff_reward: float = -100.0
+    max_steps_in_episode: int = 60
+
+    def validate(self) -> None:
+        parse(self.layout)
+
+    @property
+    def name(self) -> str:
+        return "GridWorld-v0"
+
+    @property
+    def observation_space(self) -> Grid:
+        return parse(self.layout).grid
+
+    @property
+    def action_space(self) -> Discrete:
+        return Discrete(4)
+
+    def reset(self, key: Key) -> tuple[Array, Array]:
+        layout = parse(self.layout)
+        starts = jnp.asarray(layout.starts)
+        cell = starts[0] if len(starts) == 1 else jax.random.choice(key, starts)
+        return cell, layout.grid.observe(cell)
+
+    def step(self, state: Array, action: Array, key: Key) -> tuple[Array, TimeStep]:
+        layout = parse(self.layout)
+        bits = jax.random.bits(key, dtype=jnp.uint32)  # One draw decides whether and where.
+        slips = (bits >> 8) < self.slip * 2.0**24
+        move = jnp.where(slips, (bits & 3).astype(jnp.int32), action)
+        entered = jnp.asarray(layout.entered)[state, move]
+        cell = jnp.asarray(self._landing())[entered]
+        reward, terminated = self._pay(jnp)[entered], jnp.asarray(layout.terminal)[entered]
+        return cell, TimeStep(layout.grid.observe(cell), reward, terminated)
+
+    def tables(self) -> Tables:
+        """The transition and reward tables."""
+        layout = parse(self.layout)
+        states = np.arange(layout.grid.n)
+        outcome = np.eye(len(states))[self._landing()[layout.entered]]  # [S, move, S']
+        moves = (1 - self.slip) * np.eye(4) + self.slip / 4  # [action, move]
+        transitions = np.einsum("am,smt->sat", moves, outcome)
+        paid = np.einsum("am,smt,sm->sat", moves, outcome, self._pay(np)[layout.entered])
+        start = np.isin(states, layout.starts) / len(layout.starts)
+        rewards = paid / np.where(transitions > 0, transitions, 1)
+        observations = np.asarray(layout.grid.observe(states))
+        return Tables(transitions, rewards, start, layout.terminal, observations)
+
+    def _landing(self) -> Int[np.ndarray, "S"]:
+        layout = parse(self.layout)
+        return np.where(layout.cells == "C", layout.starts[0], np.arange(layout.grid.n))
+
+    def _pay(self, numpy: object) -> Float[Array, "S"]:
+        """The reward for entering each cell: traced for steps, in double precision for tables."""
+        cells = parse(self.layout).cells
+        kind = sum(number * (cells == letter) for number, letter in enumerate("GTC", 1))
+        amounts = [self.step_reward, self.goal_reward, self.trap_reward, self.cliff_reward]
+        return numpy.asarray(amounts)[kind]  # pyright: ignore[reportAttributeAccessIssue]
+
+
+class CliffWalking(GridWorld):
+    """Sutton and Barto's cliff: -1 a step, and -100 for falling."""
+
+    layout: str = "............/............/............/SCCCCCCCCCCG"
+    step_reward: float = -1.0
+    goal_reward: float = -1.0
+    max_steps_in_episode: int = 500
+
+    @property
+    def name(self) -> str:
+        return "CliffWalking-v0"

@@ -1,0 +1,90 @@
+"""The interface of a task, and the calls through which the engine uses one."""
+
+from typing import TYPE_CHECKING, Any, Self
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from jaxrl_course.node import POSITIVE, Node, setting
+from jaxrl_course.ops.trees import cast_like
+from jaxrl_course.spaces import Box, Discrete
+from jaxrl_course.types import Key, TimeStep, Tree
+
+
+class Task(Node):
+    """An environment. Subclass it, and give `action_space`, `reset` and `step`.
+
+    Declare parameters as dataclass fields: floats and arrays can then be swept without compiling
+    again. Write one episode of one environment. The engine adds lanes, resets, the time limit
+    and statistics.
+    """
+
+    max_steps_in_episode: int = setting(1000, "Steps before an episode is truncated.", POSITIVE)
+
+    if TYPE_CHECKING:
+
+        @property
+        def action_space(self) -> Any: ...
+
+    @property
+    def observation_space(self) -> Tree:
+        """A space, or a dictionary of spaces. By default, unbounded boxes shaped like `reset`'s."""
+        _, obs = jax.eval_shape(lambda: self.reset(jax.random.key(0)))
+        return jax.tree.map(lambda x: Box(-jnp.inf, jnp.inf, x.shape), obs)
+
+    @property
+    def name(self) -> str:
+        """The id that presets are looked up by."""
+        return type(self).__name__
+
+    def reset(self, key: Key) -> tuple[Tree, Tree]:
+        """The first state of an episode, and its observation."""
+        raise NotImplementedError(f"{type(self).__name__} has no reset(key).")
+
+    def step(self, state: Tree, action: Array, key: Key) -> tuple[Tree, TimeStep]:
+        """The next state, and what the agent sees of the step."""
+        raise NotImplementedError(f"{type(self).__name__} has no step(state, action, key).")
+
+    def for_run(self, key: Key) -> Self:
+        """This task with the parameters that are drawn once for each run, such as arms."""
+        return self
+
+    def restart(self, last: Tree, fresh: Tree) -> Tree:
+        """The state after a reset. Override it to keep hidden state from the `last` episode."""
+        return fresh
+
+
+def example_action(task: Task) -> Array:
+    space = task.action_space
+    if isinstance(space, Discrete):
+        return jnp.zeros((), jnp.int32)
+    return space.from_unit(jnp.zeros(space.size))
+
+
+def step_shapes(task: Task) -> tuple[Tree, TimeStep]:
+    """The shapes and dtypes of a step. Tasks often reset to an int that then becomes a float."""
+    return jax.eval_shape(_first_step, task)
+
+
+def _first_step(task: Task) -> tuple[Tree, TimeStep]:
+    state, _ = task.reset(jax.random.key(0))
+    return task.step(jax.tree.map(jnp.asarray, state), example_action(task), jax.random.key(1))
+
+
+def reset_task(task: Task, key: Key) -> tuple[Tree, Tree]:
+    """`task.reset` in the dtypes that a step gives."""
+    state, step = step_shapes(task)
+    return cast_like(task.reset(key), (state, step.obs))
+
+
+def step_task(task: Task, state: Tree, action: Array, key: Key) -> tuple[Tree, TimeStep]:
+    """`task.step` with settled dtypes."""
+    next_state, step = task.step(state, action, key)
+    return cast_like(next_state, state), TimeStep(
+        obs=step.obs,
+        reward=jnp.asarray(step.reward, float),
+        terminated=jnp.asarray(step.terminated, bool),
+        truncated=jnp.asarray(step.truncated, bool),
+        info={name: jnp.asarray(x, float) for name, x in (step.info or {}).items()},
+    )

@@ -1,0 +1,1 @@
+"""The host side of training: plans, run folders and results."""

@@ -1,0 +1,147 @@
+"""The ways in: `train` is pure; `run`, `resume` and `load` work on the host."""
+
+import os
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxrl_course import checkpoint, loop
+from jaxrl_course.agent import Agent, State
+from jaxrl_course.experiment import memory
+from jaxrl_course.experiment.driver import Driver
+from jaxrl_course.experiment.folder import Folder
+from jaxrl_course.experiment.outcome import LOG_MEAN, Outcome
+from jaxrl_course.experiment.program import spreads_lanes
+from jaxrl_course.experiment.result import Result
+from jaxrl_course.experiment.spec import Experiment
+from jaxrl_course.node import NON_NEGATIVE, POSITIVE, checked
+from jaxrl_course.policy import typed_key
+from jaxrl_course.rollout.lanes import NO_VALID_ACTION
+from jaxrl_course.types import Key
+
+Directory = str | os.PathLike[str]
+
+
+def train(
+    agent: Agent, task: Any, key: Key, steps: int, *, log_points: int = 100
+) -> tuple[State, dict[str, Float[Array, "rows"]]]:
+    """One run as a pure function, to `jit`, `vmap` or shard. `steps` must be static.
+
+    Returns the last state, and each metric's mean over up to `log_points` windows; `step` is
+    where each window ends. `agent.policy(task, state)` is the learned policy. With
+    `jax.random.key(seed)` it draws the same random numbers as that seed does in `run`.
+    """
+    experiment = Experiment.of(agent, task, steps, 1, None, 0, log_points)
+    experiment.check()
+    agent, task, key, budget = experiment.agent, experiment.task, typed_key(key), experiment.budget(0)
+    ends = budget.row_ends(budget.iterations)
+    run = loop.begin(agent, task, key, len(ends))
+    state, log = loop.advance(agent, task, key, run, budget, 0, budget.iterations)
+    step = jnp.asarray(ends * float(experiment.steps_per_iteration(0)))
+    return state, {"step": step, **log.curves()}
+
+
+def run(
+    agent: Agent | str,
+    task: Any,
+    steps: int | None = None,
+    seeds: int | Iterable[int] = 1,
+    *,
+    sweep: Mapping[str, Iterable[Any]] | None = None,
+    directory: Directory | None = None,
+    eval_episodes: int = 128,
+    log_points: int = 100,
+    checkpoint_seconds: float = 60.0,
+    callback: Callable[[Any], None] | None = None,
+    progress: bool = True,
+    memory_limit: int | None = None,
+) -> Result:
+    """Train every seed of every setting, on all devices, then evaluate each policy.
+
+    Args:
+        agent: An agent, or the name of a preset.
+        task: Anything that `make` takes.
+        steps: Environment steps for each run, rounded up to whole iterations. A preset has its own.
+        seeds: A count, which means 0 to count - 1, or the seeds themselves.
+        sweep: Lists of values by setting of the agent or task. Every combination is trained.
+        directory: A run folder to write, or to resume if it holds this same experiment.
+        eval_episodes: Deterministic episodes for each final policy; 0 skips the evaluation.
+        log_points: The most rows that a run's learning curve has.
+        checkpoint_seconds: Time between checkpoints, with a `directory`.
+        callback: Called between chunks of training with the new rows of `Result.curves`.
+        progress: Show the devices and a progress bar on standard error.
+        memory_limit: Bytes that training may use; by default most of what is free.
+    """
+    experiment = Experiment.of(agent, task, steps, seeds, sweep, eval_episodes, log_points)
+    checkpoint_seconds = checked("checkpoint_seconds", checkpoint_seconds, "float", NON_NEGATIVE)
+    memory_limit = checked("memory_limit", memory_limit, "int | None", POSITIVE)
+    memory.check_count(experiment)
+    experiment.check()
+    waves = []
+    for runs in memory.plan(experiment, memory_limit):
+        alone = 2 * len(runs) <= jax.device_count() and spreads_lanes(experiment, runs[0])
+        waves += [[run] for run in runs] if alone else [runs]
+    if directory is None:
+        result = Driver(experiment, waves, None, checkpoint_seconds, callback, progress).run()
+    else:
+        folder = Folder(directory)
+        with folder.claim(experiment, waves):
+            waves = folder.manifest["waves"]
+            result = Driver(experiment, waves, folder, checkpoint_seconds, callback, progress).run()
+    _warn_of_faults(result)
+    return result
+
+
+def resume(
+    directory: Directory, *, agent: Any = None, task: Any = None, network: Any = None, **options: Any
+) -> Result:
+    """Finish the experiment in a run folder.
+
+    `agent`, `task` and `network` are as for `load`. `options` are those of `run` that cannot
+    change the results: `checkpoint_seconds`, `callback`, `progress` and `memory_limit`.
+    """
+    stored = Folder(directory).experiment(agent, task, network)
+    return run(
+        stored.agent,
+        stored.task,
+        stored.steps,
+        stored.seeds,
+        sweep=stored.sweep,
+        directory=directory,
+        eval_episodes=stored.eval_episodes,
+        log_points=stored.log_points,
+        **options,
+    )
+
+
+def load(directory: Directory, *, agent: Any = None, task: Any = None, network: Any = None) -> Result:
+    """The `Result` in a run folder, finished or not.
+
+    A folder stores no code, so pass in again any `agent`, `task` or `network` of your own.
+    """
+    folder = Folder(directory)
+    experiment, outcomes = folder.experiment(agent, task, network), []
+    for number, runs in enumerate(folder.manifest["waves"]):
+        if saved := checkpoint.restore(folder.series(number), ["run"]):
+            outcomes.append(Outcome(experiment, runs, saved[0], saved[1]["run"]))
+    if not outcomes:
+        raise ValueError(f"{folder.path} has no whole checkpoint. Resume it to train from the start.")
+    times = (folder.manifest.get(name, 0.0) for name in ("compile_seconds", "train_seconds"))
+    return Result(experiment, outcomes, folder.manifest.get("backend", "unknown"), *times)
+
+
+def _warn_of_faults(result: Result) -> None:
+    if count := int(result.diverged.sum()):
+        message = f"{count} of {len(result.diverged)} runs diverged; `result.runs` says at which step."
+        warnings.warn(message, stacklevel=3)
+    if any(np.any(o.arrays.get(LOG_MEAN + NO_VALID_ACTION, 0) > 0) for o in result._outcomes):
+        warnings.warn(
+            "The task showed states whose action_mask allows no action, and an arbitrary one was "
+            f"taken. The metric {NO_VALID_ACTION} counts them in each episode.",
+            stacklevel=3,
+        )

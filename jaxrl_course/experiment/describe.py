@@ -1,0 +1,113 @@
+"""Agents and tasks as JSON, and back. Only this package's own classes are ever rebuilt."""
+
+import dataclasses
+import hashlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+import jaxrl_course
+from jaxrl_course import registry
+from jaxrl_course.checkpoint import Arrays, key_as_data
+from jaxrl_course.envs import gymnax_task
+from jaxrl_course.envs.gymnax_task import GymnaxTask
+from jaxrl_course.node import Node
+
+
+class NotStored(Exception):
+    """The description names a class of the user's."""
+
+
+def _our_class(name: str) -> type[Node] | None:
+    for paths in (registry.TASKS.values(), (path for path, _ in registry.AGENTS.values())):
+        for path in paths:
+            if path.endswith(f":{name}"):
+                return registry.resolve(path)
+    found = getattr(jaxrl_course, name) if name in jaxrl_course.__all__ else None
+    return found if isinstance(found, type) and issubclass(found, Node) else None
+
+
+def describe(value: Any, arrays: Arrays) -> Any:
+    """`value` in JSON's types. Its arrays are put in `arrays`, under a hash of their contents."""
+
+    def each(items: Mapping[str, Any]) -> dict[str, Any]:
+        return {str(name): describe(item, arrays) for name, item in items.items()}
+
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, np.ndarray | np.generic | jax.Array):
+        array = np.asarray(key_as_data(value))
+        if array.ndim == 0:
+            return array.item()
+        header = f"{array.dtype}{array.shape}".encode()
+        digest = hashlib.sha256(header + array.tobytes()).hexdigest()[:16]
+        arrays[digest] = array
+        return {"array": digest, "shape": list(array.shape)}
+    if isinstance(value, list | tuple | range):
+        return [describe(item, arrays) for item in value]
+    if isinstance(value, Mapping):
+        return {"items": each(value)}
+    if isinstance(value, GymnaxTask):
+        settings = each({**dict(value.options), **value.settings()})
+        return {"gymnax" if value.id else "user_class": value.name, "settings": settings}
+    name = getattr(value, "__name__", None) or type(value).__name__
+    if isinstance(value, Node) and _our_class(name) is type(value):
+        return {"class": name, "settings": each({k: getattr(value, k) for k in value.fields()})}
+    fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
+    own = [field.name for field in fields if field.name != "parent"]
+    return {"user_class": name, "settings": each({k: getattr(value, k, None) for k in own})}
+
+
+def rebuild(data: Any, arrays: Mapping[str, np.ndarray], given: list[Any]) -> Any:
+    """The inverse of `describe`. A user's object is taken from `given`, if one there matches."""
+
+    def each(items: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: rebuild(item, arrays, given) for name, item in items.items()}
+
+    if isinstance(data, list):
+        return tuple(rebuild(item, arrays, given) for item in data)
+    if not isinstance(data, dict):
+        return data
+    for candidate in given:
+        if not any(differences(data, describe(candidate, {}))):
+            return candidate
+    if "array" in data:
+        return arrays[data["array"]]
+    if "items" in data:
+        return each(data["items"])
+    if "gymnax" in data:
+        return gymnax_task.from_id(data["gymnax"], **each(data["settings"]))
+    if "user_class" in data:
+        raise NotStored(data)
+    if (cls := _our_class(data["class"])) is None:
+        raise ValueError(f"The manifest names {data['class']!r}, which this version does not have.")
+    return cls(**each(data["settings"]))
+
+
+def differences(stored: Any, given: Any, path: str = "") -> Iterator[str]:
+    """A phrase for each way in which two descriptions differ."""
+    if stored == given:
+        return
+    if not (isinstance(stored, dict) and isinstance(given, dict)) or _kind(stored) != _kind(given):
+        yield f"{path} is {_brief(stored)} in the folder and {_brief(given)} here"
+        return
+    inner = next((key for key in ("settings", "items") if key in stored and key in given), None)
+    if inner:
+        known = _our_class(stored.get("class", ""))
+        fields = known.fields().values() if known else ()
+        # A setting added since the folder was written had its default then.
+        defaults = {f.name: describe(f.default, {}) for f in fields if f.name not in stored[inner]}
+        stored, given = {**defaults, **stored[inner]}, given[inner]
+    for name in {**stored, **given}:
+        yield from differences(stored.get(name), given.get(name), f"{path}.{name}".lstrip("."))
+
+
+def _kind(data: dict[str, Any]) -> Any:
+    return data.get("class") or data.get("user_class") or data.get("gymnax") or data.get("array")
+
+
+def _brief(data: Any) -> str:
+    text = str(_kind(data) or data) if isinstance(data, dict) else str(data)
+    return text if len(text) <= 60 else f"{text[:28]} ... {text[-27:]}"

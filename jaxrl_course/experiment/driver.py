@@ -1,0 +1,202 @@
+"""The host loop: it calls the compiled program in chunks, and does everything impure between."""
+
+import contextlib
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from tqdm.auto import tqdm
+
+from jaxrl_course import backend, checkpoint, loop
+from jaxrl_course.experiment.folder import METRICS, RUNS, Folder
+from jaxrl_course.experiment.outcome import EVALUATION, Outcome, log_arrays
+from jaxrl_course.experiment.program import Layout, Program, agree, program_for, to_host
+from jaxrl_course.experiment.result import Result
+from jaxrl_course.experiment.spec import Experiment
+from jaxrl_course.rollout.lanes import RETURN
+
+CHUNK_SECONDS = 1.0
+
+
+class Driver:
+    """Trains the waves of one experiment, one after another."""
+
+    def __init__(
+        self,
+        experiment: Experiment,
+        waves: Sequence[Sequence[int]],
+        folder: Folder | None,
+        checkpoint_seconds: float,
+        callback: Callable[[Any], None] | None,
+        progress: bool,
+    ) -> None:
+        self.experiment, self.waves, self.folder = experiment, waves, folder
+        self.checkpoint_seconds, self.callback = checkpoint_seconds, callback
+        self.progress = progress and jax.process_index() == 0
+        self.outcomes: dict[int, Outcome] = {}
+        earlier = folder.manifest if folder else {}
+        self.seconds = {k: earlier.get(k, 0.0) for k in ("compile_seconds", "train_seconds")}
+        self.started = time.perf_counter() - earlier.get("duration_seconds", 0.0)
+        self.saved_at = self.published_at = time.perf_counter()
+        self.signal = 0
+        self.group_of = {run: i for i, runs in enumerate(experiment.groups) for run in runs}
+        self.chunks: dict[int, int] = {}  # the iterations in a chunk, for each group
+
+    def run(self) -> Result:
+        experiment = self.experiment
+        total = sum(self._work(runs, experiment.budget(runs[0]).iterations) for runs in self.waves)
+        if self.progress:
+            runs = f"{experiment.size:,} run{'s' * (experiment.size > 1)}"
+            what = f"{type(experiment.agent).__name__} on {experiment.task.name}"
+            print(f"{what}: {runs}, using {backend.describe_devices()}", file=sys.stderr)
+        self.bar = tqdm(total=total, unit="step", unit_scale=True, disable=not self.progress)
+        with self.bar, self._catching_signals():
+            for number in range(len(self.waves)):
+                if not self._train_wave(number):
+                    self._publish("interrupted")
+                    self._stop()
+        return self._publish("finished")
+
+    def _train_wave(self, number: int) -> bool:
+        """Returns False if a signal stopped it."""
+        experiment, runs = self.experiment, self.waves[number]
+        budget, group = experiment.budget(runs[0]), self.group_of[runs[0]]
+        saved = self.folder and checkpoint.restore(self.folder.series(number), ("run", "replay"))
+        done = saved[0] if saved else 0
+        self.bar.update(self._work(runs, done))
+        if saved:
+            self.outcomes[number] = Outcome(experiment, runs, done, saved[1]["run"])
+        if done == budget.iterations:
+            return True
+
+        widest = max(len(wave) for wave in self.waves if self.group_of[wave[0]] == group)
+        layout = Layout.of(experiment, runs[0], widest)
+        arguments = layout.arguments(experiment, runs)
+        self.bar.set_postfix_str("compiling")
+        with self._timed("compile_seconds"):
+            program = program_for(experiment, runs[0], layout, arguments)
+        if agree(self.signal)[0]:
+            return False
+        with self._timed("train_seconds"):
+            if saved:
+                run = layout.fill(self._restore(program, self.outcomes[number], saved[1]["replay"]))
+            else:
+                run = jax.block_until_ready(program.begin(arguments, None))
+        del saved
+
+        numbers = loop.Budget(*map(np.int32, budget))
+        while done < budget.iterations:
+            start, done = done, min(done + self.chunks.get(group, 1), budget.iterations)
+            with self._timed("train_seconds"):
+                began = time.perf_counter()
+                run = program.advance(arguments, run, numbers, np.int32(start), np.int32(done))
+                jax.block_until_ready(run.log.mean)
+                chunk = self._next_chunk(done - start, time.perf_counter() - began)
+                self._report(runs, run.log, start, done)
+                self.chunks[group], due, self.signal = agree(chunk, self._due(), self.signal)
+                if (due or self.signal) and done < budget.iterations:
+                    self._keep(number, run, done, {})
+                    if self.signal:
+                        return False
+        state = run.state._replace(replay=None)
+        scores = program.evaluate(arguments, state) if program.evaluate else {}
+        self._keep(number, run, done, scores)
+        return True
+
+    def _work(self, runs: Sequence[int], iterations: int) -> int:
+        return len(runs) * iterations * self.experiment.steps_per_iteration(runs[0])
+
+    def _next_chunk(self, iterations: int, seconds: float) -> int:
+        aim = min(CHUNK_SECONDS, self.checkpoint_seconds) if self.folder else CHUNK_SECONDS
+        return int(np.clip(iterations * aim / seconds, 1, min(32 * iterations, 2**30)))
+
+    def _due(self) -> bool:
+        return bool(self.folder) and time.perf_counter() - self.saved_at >= self.checkpoint_seconds
+
+    def _restore(self, program: Program, outcome: Outcome, replay: checkpoint.Arrays) -> loop.Run:
+        def shape(x: Any) -> Any:
+            return jax.ShapeDtypeStruct((len(outcome.runs), *x.shape[1:]), x.dtype)
+
+        template = {"state": jax.tree.map(shape, program.template.state)}
+        state = checkpoint.unflatten(outcome.arrays | replay, template)["state"]
+        return loop.Run(state, outcome.log(program.template.log.names))
+
+    def _report(self, runs: Sequence[int], log: loop.Log, start: int, done: int) -> None:
+        """Move the bar, and give the callback the windows that this chunk completed."""
+        log, budget = to_host(log, len(runs)), self.experiment.budget(runs[0])
+        self.bar.set_postfix_str("", refresh=False)
+        if RETURN in log.names:
+            column, rows = log.names.index(RETURN), (done - 1) // budget.window + 1
+            seen = np.flatnonzero(log.count[:, :rows, column].any(0))
+            if len(seen):
+                latest = log.mean[:, seen[-1], column][log.count[:, seen[-1], column] > 0]
+                self.bar.set_postfix_str(f"return {np.median(latest):.4g}", refresh=False)
+        self.bar.update(self._work(runs, done - start))
+        rows = slice(start // budget.window, None if done == budget.iterations else done // budget.window)
+        if self.callback and rows.start != rows.stop:
+            self.callback(Outcome(self.experiment, runs, done, log_arrays(log)).curves(rows))
+
+    def _keep(self, number: int, run: loop.Run, done: int, scores: dict[str, Any]) -> None:
+        """Bring a wave's state to the host and, with a folder, save it."""
+        runs = self.waves[number]
+        arrays = checkpoint.flatten({"state": run.state._replace(replay=None)})
+        arrays |= {EVALUATION + name: x for name, x in scores.items()}
+        arrays = to_host(arrays, len(runs)) | log_arrays(to_host(run.log, len(runs)))
+        self.outcomes[number] = Outcome(self.experiment, runs, done, arrays)
+        if self.folder is None:
+            return
+        replay = to_host(checkpoint.flatten({"state": {"replay": run.state.replay}}), len(runs))
+        if self.folder.writes:
+            checkpoint.save(self.folder.series(number), done, {"run": arrays, "replay": replay})
+        if time.perf_counter() - self.published_at >= self.checkpoint_seconds:
+            self._publish("running")
+        self.saved_at = time.perf_counter()
+
+    def _publish(self, status: str) -> Result:
+        """The result so far. With a folder, its tables and manifest are brought up to date."""
+        outcomes = list(self.outcomes.values())
+        result = Result(self.experiment, outcomes, jax.default_backend(), **self.seconds)
+        if self.folder:
+            if outcomes:
+                self.folder.write_table(METRICS, result.curves)
+                self.folder.write_table(RUNS, result.runs)
+            duration = time.perf_counter() - self.started
+            self.folder.update(status=status, duration_seconds=duration, **self.seconds)
+            self.published_at = time.perf_counter()
+        return result
+
+    @contextlib.contextmanager
+    def _timed(self, name: str) -> Iterator[None]:
+        began = time.perf_counter()
+        yield
+        self.seconds[name] += time.perf_counter() - began
+
+    @contextlib.contextmanager
+    def _catching_signals(self) -> Iterator[None]:
+        """With a folder, the first Ctrl-C or SIGTERM waits for a checkpoint; a second does not."""
+        if self.folder is None or threading.current_thread() is not threading.main_thread():
+            yield
+            return
+
+        def note(number: int, _: Any) -> None:
+            if self.signal == number == signal.SIGINT:
+                raise KeyboardInterrupt
+            self.signal = number
+
+        before = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM)}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler or signal.SIG_DFL)
+
+    def _stop(self) -> None:
+        path = self.folder and self.folder.path
+        self.bar.close()
+        print(f"Saved. Run the same call again, or: jaxrl resume {path}", file=sys.stderr)
+        raise SystemExit(128 + self.signal) if self.signal == signal.SIGTERM else KeyboardInterrupt

@@ -1,0 +1,198 @@
+"""The run folder: its manifest, its lock and its tables. docs/formats.md describes the layout."""
+
+import contextlib
+import datetime
+import importlib.metadata
+import json
+import os
+import platform
+import subprocess
+import zipfile
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import filelock
+import jax
+import numpy as np
+
+from jaxrl_course import registry
+from jaxrl_course.checkpoint import Arrays
+from jaxrl_course.experiment.describe import NotStored, describe, differences, rebuild
+from jaxrl_course.experiment.spec import Experiment
+
+FORMAT_VERSION = 1
+MANIFEST, INPUTS, CHECKPOINTS = "manifest.json", "inputs.npz", "checkpoints"
+RUNS, METRICS = "runs.csv", "metrics.csv"
+_IDENTITY = ("agent", "task", "steps", "seeds", "sweep", "eval_episodes", "log_points")
+_PACKAGES = ("jaxrl-course", "jax", "jaxlib", "flax", "optax", "gymnax", "orbax-checkpoint", "numpy")
+
+
+def versions() -> dict[str, str]:
+    found = {name: importlib.metadata.version(name) for name in _PACKAGES}
+    return {"python": platform.python_version(), **found}
+
+
+class Folder:
+    """One experiment on disk. With several hosts all read it, and only the first writes."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser()
+        self.manifest: dict[str, Any] = {}
+        self.writes = jax.process_index() == 0
+
+    def series(self, wave: int) -> Path:
+        return self.path / CHECKPOINTS / f"wave-{wave}"
+
+    def read(self) -> dict[str, Any]:
+        file = self.path / MANIFEST
+        if not file.is_file():
+            raise ValueError(f"{self.path} is not a run folder: it has no {MANIFEST}.")
+        try:
+            manifest = json.loads(file.read_bytes())
+            version = int(manifest["format_version"])
+        except (ValueError, KeyError, TypeError) as error:
+            raise ValueError(f"{file} is damaged, or is not a run's manifest: {error}.") from error
+        if version > FORMAT_VERSION:
+            raise ValueError(
+                f"{self.path} has format version {version}, and this jaxrl-course reads up to "
+                f"version {FORMAT_VERSION}. Upgrade jaxrl-course to open it."
+            )
+        if missing := [name for name in (*_IDENTITY, "waves") if name not in manifest]:
+            raise ValueError(f"{file} is damaged: it has no {', '.join(missing)}.")
+        self.manifest = manifest
+        return manifest
+
+    def experiment(self, agent: Any = None, task: Any = None, network: Any = None) -> Experiment:
+        """The stored experiment. The arguments supply what was the user's own code."""
+        manifest, arrays = self.read(), {}
+        given = {"agent": agent, "task": task and registry.make(task), "network": network}
+        objects = [x for x in given.values() if x is not None]
+        try:
+            if (self.path / INPUTS).exists():
+                with np.load(self.path / INPUTS, allow_pickle=False) as stored:
+                    arrays = dict(stored)
+            experiment = Experiment.of(*(rebuild(manifest[k], arrays, objects) for k in _IDENTITY))
+        except NotStored as error:
+            raise self._not_stored(error.args[0], given) from None
+        except (KeyError, TypeError, zipfile.BadZipFile) as error:
+            raise ValueError(f"{self.path} has a damaged {MANIFEST} or {INPUTS}: {error}.") from error
+        return experiment
+
+    def _not_stored(self, data: dict[str, Any], given: dict[str, Any]) -> ValueError:
+        name = data["user_class"]
+        what = "task" if f'"{name}"' in json.dumps(self.manifest["task"]) else "network"
+        what = "agent" if self.manifest["agent"] == data else what
+        message = (
+            f"{self.path} was trained with your own {what}, {name}, and a folder stores no code. "
+            f"Pass it in again, in Python: rl.load(directory, {what}=...)."
+        )
+        if given[what] is not None:
+            found = differences(data, describe(given[what], {}), what)
+            message += f" The one given differs: {'; '.join(found)}."
+        return ValueError(message)
+
+    @contextlib.contextmanager
+    def claim(self, experiment: Experiment, waves: Sequence[Sequence[int]]) -> Iterator[None]:
+        """Lock the folder, and start `experiment` in it or confirm that it holds the same one."""
+        with contextlib.ExitStack() as stack:
+            if self.writes:
+                with self._explained():
+                    self.path.mkdir(parents=True, exist_ok=True)
+                    try:
+                        stack.enter_context(filelock.FileLock(self.path / ".lock", timeout=0))
+                    except filelock.Timeout:
+                        raise ValueError(f"Another process is writing {self.path}.") from None
+            arrays: Arrays = {}
+            identity = {name: describe(getattr(experiment, name), arrays) for name in _IDENTITY}
+            if (self.path / MANIFEST).exists():
+                self._confirm(identity)
+            else:
+                self._create(identity, arrays, waves)
+            yield
+
+    def _confirm(self, identity: dict[str, Any]) -> None:
+        manifest = self.read()
+        found = list(differences({name: manifest[name] for name in _IDENTITY}, identity))
+        if not found and list(manifest["sweep"]["items"]) != list(identity["sweep"]["items"]):
+            found = ["sweep lists its settings in another order"]
+        if found:
+            raise ValueError(
+                f"{self.path} holds a different experiment: {'; '.join(found)}. "
+                "Choose another directory."
+            )
+
+    def _create(self, identity: dict[str, Any], arrays: Arrays, waves: Any) -> None:
+        for name in (CHECKPOINTS, RUNS, METRICS):
+            if (self.path / name).exists():
+                raise ValueError(f"{self.path} has {name} but no {MANIFEST}. Choose another directory.")
+        self.manifest = {
+            "format_version": FORMAT_VERSION,
+            "status": "running",
+            "created": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+            **dict.fromkeys(("duration_seconds", "compile_seconds", "train_seconds"), 0.0),
+            "backend": jax.default_backend(),
+            "devices": [device.device_kind for device in jax.devices()],
+            "versions": versions(),
+            "git_commit": _git_commit(),
+            **identity,
+            "waves": waves,
+        }
+        if arrays:
+            self.write(INPUTS, lambda file: np.savez_compressed(file, allow_pickle=False, **arrays))
+        self.update()
+
+    def update(self, **fields: Any) -> None:
+        self.manifest |= fields
+        lines = (f"  {json.dumps(k)}: {_json(k, x)}" for k, x in self.manifest.items())
+        text = "{\n" + ",\n".join(lines) + "\n}\n"
+        self.write(MANIFEST, lambda file: file.write(text.encode()))
+
+    def write_table(self, name: str, table: Any) -> None:
+        text = table.select_dtypes(exclude="number").map(_inert)
+        table = table.assign(**text).rename(columns=_inert)
+        self.write(name, lambda file: table.to_csv(file, index=False))
+
+    def write(self, name: str, fill: Callable[[Any], Any]) -> None:
+        """Replace a file in one step, so that a kill leaves the old one or the new one."""
+        if not self.writes:
+            return
+        pending = self.path / f".{name}.pending"
+        with self._explained():
+            try:
+                with pending.open("wb") as file:
+                    fill(file)
+                    file.flush()
+                    os.fsync(file.fileno())
+                pending.replace(self.path / name)
+            finally:
+                pending.unlink(missing_ok=True)
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise OSError(
+                f"Could not write in {self.path}: {error.strerror or error}. "
+                "Any earlier checkpoints are whole."
+            ) from error
+
+
+def _json(name: str, value: Any) -> str:
+    """Settings one to a line, and long lists of numbers on one."""
+    indent = None if name in ("seeds", "waves", "devices") else 2
+    return json.dumps(value, indent=indent).replace("\n", "\n  ")
+
+
+def _inert(cell: Any) -> Any:
+    """Keep a spreadsheet from running a user's text as a formula."""
+    return f"'{cell}" if isinstance(cell, str) and cell.startswith(tuple("=+-@\t\r")) else cell
+
+
+def _git_commit() -> str | None:
+    try:
+        found = subprocess.run(["git", "rev-parse", "HEAD"], capture_output=True, text=True, check=True)
+    except (OSError, subprocess.CalledProcessError):
+        return None
+    return found.stdout.strip()

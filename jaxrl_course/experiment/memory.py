@@ -1,0 +1,114 @@
+"""Estimate memory before allocating it, and cut an experiment into waves that fit."""
+
+import contextlib
+import math
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+import psutil
+
+from jaxrl_course import loop
+from jaxrl_course.agent import Agent
+from jaxrl_course.envs.task import Task, step_shapes
+from jaxrl_course.experiment.spec import Experiment
+from jaxrl_course.networks.modules import is_image
+from jaxrl_course.ops.trees import nbytes
+
+# A CPU device takes its runs in turn and copies each state on the way, so a wider wave only costs.
+_CPU_WAVE_BYTES = 32 * 2**20
+_BOOKKEEPING_BYTES = 512
+
+
+class Estimate(NamedTuple):
+    """Bytes for one run."""
+
+    replay: int
+    rest: int  # networks, optimiser, environments and log: what a Result keeps
+    work: int  # temporary arrays of one iteration, or of the evaluation
+
+    @property
+    def total(self) -> int:
+        return self.replay + 2 * self.rest + self.work
+
+
+def vectorizes(agent: Agent) -> bool:
+    """Whether a device trains its runs together, under `vmap`, or one after another."""
+    return agent.vectorize_runs or jax.default_backend() != "cpu"
+
+
+def host_memory() -> int:
+    """What this process can still allocate, within its own and its container's limits."""
+    limits, process = [psutil.virtual_memory().available], psutil.Process()
+    with contextlib.suppress(OSError, ValueError):
+        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    if hasattr(psutil, "RLIMIT_AS") and (cap := process.rlimit(psutil.RLIMIT_AS)[0]) >= 0:
+        limits.append(cap - process.memory_info().vms)
+    return min(limits)
+
+
+def _work(agent: Agent, task: Task, eval_episodes: int) -> int:
+    state, step = step_shapes(task)
+    images = any(is_image(x.shape) for x in jax.tree.leaves(step.obs))
+    activations = 16 * sum(getattr(agent, "hidden", ())) + 30 * nbytes(step.obs) * images
+    per_step = 4 * nbytes(step.obs) + 2 * nbytes(state) + 128 + activations
+    drawn = getattr(agent, "batch_size", 0) * getattr(agent, "n_steps", 1)
+    training = max(agent.steps_per_iteration(task), drawn) * per_step
+    return max(training, eval_episodes * (nbytes((state, step)) + 64))
+
+
+def estimate(experiment: Experiment, run: int) -> Estimate:
+    _, agent, task = experiment.variant(run)
+    state = jax.eval_shape(loop.initial_state, agent, task, jax.random.key(0))
+    rest = nbytes(state._replace(replay=None)) + 80 * experiment.log_points + _BOOKKEEPING_BYTES
+    return Estimate(nbytes(state.replay), rest, _work(agent, task, experiment.eval_episodes))
+
+
+def check_count(experiment: Experiment, bytes_each: int = 2048) -> None:
+    """Refuse more runs than the host can hold results for, before anything is listed."""
+    needed, available = experiment.size * bytes_each, host_memory()
+    if needed > available:
+        raise ValueError(
+            f"The results of {experiment.size:,} runs need at least {_size(needed)} of memory, "
+            f"and {_size(available)} is available. Lower seeds{' or sweep' * bool(experiment.sweep)}."
+        )
+
+
+def _refuse(needed: int, available: int, settings: str) -> ValueError:
+    return ValueError(
+        f"One run needs about {_size(needed)} of memory, and {_size(available)} is available. "
+        f"Lower {settings}."
+    )
+
+
+def plan(experiment: Experiment, limit: int | None = None) -> list[list[int]]:
+    """The runs of each wave. A wave's runs share a program and fit in memory together."""
+    stats = jax.local_devices()[0].memory_stats() or {}
+    available = limit or int(0.8 * stats.get("bytes_limit", 0) or 0.8 * host_memory())
+    shared = not stats  # CPU devices divide one memory.
+    waves = []
+    for runs in experiment.groups:
+        _, agent, task = experiment.variant(runs[0])
+        if (work := _work(agent, task, experiment.eval_episodes)) > available:
+            names = ("num_envs", "rollout_length", "episodes", "batch_size", "hidden")
+            sizes = [name for name in names if name in agent.settings()]
+            raise _refuse(work, available, " or ".join([*sizes, "eval_episodes"]))
+        need = estimate(experiment, runs[0])
+        if need.total > available:
+            larger = "buffer_size" if need.replay > need.rest else "hidden, num_envs or log_points"
+            raise _refuse(need.total, available, larger)
+        check_count(experiment, need.rest)
+        devices = jax.device_count()
+        fitting = available // need.total * (1 if shared else devices)
+        if not vectorizes(agent):
+            fitting = min(fitting, devices * max(1, _CPU_WAVE_BYTES // (need.replay + need.rest)))
+        if fitting > devices:
+            fitting -= fitting % devices
+        size = math.ceil(len(runs) / math.ceil(len(runs) / fitting))
+        size = min(fitting, size + -size % devices)
+        waves += [runs[start : start + size] for start in range(0, len(runs), size)]
+    return waves
+
+
+def _size(count: int) -> str:
+    return f"{count / 2**30:,.1f} GiB" if count >= 2**30 else f"{count / 2**20:,.1f} MiB"

@@ -1,0 +1,179 @@
+"""The compiled functions that train a wave of runs, and their layout on the devices."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding
+
+from jaxrl_course import loop
+from jaxrl_course.experiment.memory import vectorizes
+from jaxrl_course.experiment.spec import Experiment
+from jaxrl_course.ops.trees import LANE_AXIS, take
+from jaxrl_course.types import Tree
+
+RUN_AXIS = "runs"
+# Below this many steps an iteration, summing gradients across devices costs more than it saves.
+SPREAD_STEPS = 4096
+
+
+class Arguments(NamedTuple):
+    """The seeds, and the leaves of (agent, task): scalars for each run, tables shared by all."""
+
+    seeds: Any
+    scalars: list[Any]  # None where the leaf is a table
+    tables: list[Any]  # None where it is a scalar
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """Either `width` runs on each device, or one run with its lanes over all of them."""
+
+    mesh: Mesh
+    width: int
+    vectorize: bool
+
+    @staticmethod
+    def of(experiment: Experiment, run: int, count: int) -> "Layout":
+        """The layout for waves of up to `count` runs like `run`."""
+        agent, devices = experiment.variant(run).agent, jax.devices()
+        if count == 1 and spreads_lanes(experiment, run):
+            return Layout(Mesh(np.array(devices), (LANE_AXIS,)), 1, False)
+        width = math.ceil(count / len(devices))
+        if jax.process_count() == 1:
+            devices = devices[: math.ceil(count / width)]
+        return Layout(Mesh(np.array(devices), (RUN_AXIS,)), width, vectorizes(agent))
+
+    @property
+    def slots(self) -> int:
+        return self.width * self.mesh.shape.get(RUN_AXIS, 1)
+
+    @property
+    def per_run(self) -> NamedSharding:
+        return NamedSharding(self.mesh, jax.P(RUN_AXIS if RUN_AXIS in self.mesh.shape else None))
+
+    @property
+    def shared(self) -> NamedSharding:
+        return NamedSharding(self.mesh, jax.P())
+
+    def fill(self, tree: Tree) -> Tree:
+        """Pad arrays over runs to every slot, by repeating the last run, and place them."""
+        padded = jax.tree.map(lambda x: x[np.minimum(np.arange(self.slots), len(x) - 1)], tree)
+        return _place(padded, self.per_run)
+
+    def arguments(self, experiment: Experiment, runs: Sequence[int]) -> Arguments:
+        variant, inverse = np.unique(np.array(runs) // len(experiment.seeds), return_inverse=True)
+        leaves = [jax.tree.leaves(experiment.variants[i][1:]) for i in variant]
+        columns = list(zip(*leaves, strict=True))
+        scalars = [None if np.ndim(x[0]) else _canonical(x)[inverse] for x in columns]
+        tables = [_canonical(x[0]) if np.ndim(x[0]) else None for x in columns]
+        seeds = np.array([experiment.seed(run) for run in runs], np.uint32)
+        return Arguments(self.fill(seeds), self.fill(scalars), _place(tables, self.shared))
+
+    def over_runs(self, function: Callable[..., Tree], structure: Any) -> Callable[..., Tree]:
+        """Lift `function(agent, task, key, own, *common)` to `(Arguments, own, *common)`."""
+
+        def on_device(runs: Tree, tables: list[Any], common: Tree) -> Tree:
+            def one(run: Tree) -> Tree:
+                seed, scalars, own = run
+                leaves = [x if x is not None else y for x, y in zip(scalars, tables, strict=True)]
+                key = jax.random.key(seed, impl="threefry2x32")
+                return function(*jax.tree.unflatten(structure, leaves), key, own, *common)
+
+            if self.width == 1:
+                return take(one(take(runs, 0)), None)
+            return jax.vmap(one)(runs) if self.vectorize else jax.lax.map(one, runs)
+
+        if RUN_AXIS in self.mesh.shape:
+            split, whole = jax.P(RUN_AXIS), jax.P()
+            on_device = jax.shard_map(
+                on_device, mesh=self.mesh, in_specs=(split, whole, whole), out_specs=split, check_vma=False
+            )
+
+        def lifted(arguments: Arguments, own: Tree, *common: Any) -> Tree:
+            return on_device((arguments.seeds, arguments.scalars, own), arguments.tables, common)
+
+        return lifted
+
+
+def spreads_lanes(experiment: Experiment, run: int) -> bool:
+    """Whether a run is large enough to use every device on its own."""
+    agent, devices = experiment.variant(run).agent, jax.device_count()
+    divides = getattr(agent, "num_envs", 1) % devices == 0
+    return devices > 1 and divides and experiment.steps_per_iteration(run) >= SPREAD_STEPS
+
+
+class Program(NamedTuple):
+    begin: Any  # (arguments, None) -> Run
+    advance: Any  # (arguments, Run, budget, start, stop) -> Run, which takes over the old buffers
+    evaluate: Any  # (arguments, State) -> means by name
+    template: loop.Run  # shapes and dtypes, over all slots
+
+
+def program_for(experiment: Experiment, run: int, layout: Layout, arguments: Arguments) -> Program:
+    """Compiled once for all seeds, steps and float settings."""
+    structure = jax.tree.structure(experiment.variant(run)[1:])
+    leaves, tree = jax.tree.flatten(arguments)
+    shapes = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding) for x in leaves)
+    return _compile(structure, tree, shapes, layout, experiment.log_points, experiment.eval_episodes)
+
+
+@functools.lru_cache(maxsize=32)
+def _compile(
+    structure: Any, tree: Any, shapes: tuple[Any, ...], layout: Layout, log_points: int, episodes: int
+) -> Program:
+    arguments = jax.tree.unflatten(tree, shapes)
+
+    def lower(function: Callable[..., Tree], *args: Any, **options: Any) -> Any:
+        lifted = layout.over_runs(function, structure)
+        with jax.set_mesh(layout.mesh):
+            return jax.jit(lifted, out_shardings=layout.per_run, **options).lower(arguments, *args)
+
+    def begin(agent: Any, task: Any, key: Any, _: None) -> loop.Run:
+        return loop.begin(agent, task, key, log_points)
+
+    # XLA compiles each function in a thread while Python traces the next.
+    with ThreadPoolExecutor() as pool:
+        lowered = lower(begin, None)
+        first = pool.submit(lowered.compile)
+        run = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=layout.per_run),
+            lowered.out_info,
+        )
+        count = np.int32(0)
+        lowered = lower(loop.advance, run, loop.Budget(*[count] * 3), count, count, donate_argnums=1)
+        second = pool.submit(lowered.compile)
+        evaluate = functools.partial(loop.evaluate_state, episodes=episodes)
+        third = lower(evaluate, run.state._replace(replay=None)).compile() if episodes else None
+        return Program(first.result(), second.result(), third, run)
+
+
+def _canonical(values: Any) -> np.ndarray:
+    array = np.asarray(values)
+    return array.astype(jax.dtypes.canonicalize_dtype(array.dtype), copy=False)
+
+
+def _place(tree: Tree, sharding: NamedSharding) -> Tree:
+    return jax.tree.map(
+        lambda x: jax.make_array_from_callback(x.shape, sharding, lambda index: x[index]), tree
+    )
+
+
+def to_host(tree: Tree, count: int) -> Tree:
+    """The first `count` runs of every array, as NumPy, on every host."""
+    if jax.process_count() > 1:
+        tree = multihost_utils.process_allgather(tree, tiled=True)
+    return jax.tree.map(lambda x: np.array(x)[:count], tree)
+
+
+def agree(*values: int) -> list[int]:
+    """The largest of each value over the hosts, so that all make the same decision."""
+    if jax.process_count() == 1:
+        return list(values)
+    return np.max(multihost_utils.process_allgather(np.array(values, np.int32)), axis=0).tolist()

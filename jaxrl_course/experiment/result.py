@@ -1,0 +1,202 @@
+"""The results of an experiment, as arrays, tables and policies."""
+
+import functools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+
+from jaxrl_course import loop, stats
+from jaxrl_course.agent import Agent, State
+from jaxrl_course.envs.task import Task
+from jaxrl_course.experiment.outcome import EVALUATION, Outcome
+from jaxrl_course.experiment.spec import Experiment
+from jaxrl_course.node import POSITIVE, checked
+from jaxrl_course.policy import Policy
+from jaxrl_course.rollout.lanes import RETURN
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from matplotlib.figure import Figure
+
+_evaluate = jax.jit(loop.evaluate_state, static_argnames="episodes")
+
+
+class Result:
+    """What `run` and `load` return. Runs are numbered by sweep setting, then by seed.
+
+    `compile_seconds` and `train_seconds` are wall times, summed over resumes. Neither counts
+    the final evaluation. `backend` is where the runs trained: cpu, gpu or tpu.
+    """
+
+    def __init__(
+        self,
+        experiment: Experiment,
+        outcomes: Sequence[Outcome],
+        backend: str,
+        compile_seconds: float,
+        train_seconds: float,
+    ) -> None:
+        self._experiment, self._outcomes = experiment, outcomes
+        self.backend = backend
+        self.compile_seconds, self.train_seconds = compile_seconds, train_seconds
+
+    @property
+    def returns(self) -> np.ndarray:
+        """Each run's mean return in its final evaluation; NaN if it diverged or is unfinished."""
+        found = self._gather(lambda outcome: outcome.arrays.get(EVALUATION + RETURN, np.nan))
+        return np.where(self.diverged, np.nan, found)
+
+    @property
+    def diverged(self) -> np.ndarray:
+        """Whether each run met a value that is not finite."""
+        return ~np.isnan(self._diverged_at)
+
+    @property
+    def steps(self) -> int:
+        """The environment steps that each run took; their mean if they differ (see `runs`)."""
+        return round(self._steps.mean())
+
+    @property
+    def finished(self) -> bool:
+        """False if the experiment was stopped early, and can be resumed."""
+        return bool(self._gather(lambda outcome: outcome.finished, False).all())
+
+    @functools.cached_property
+    def runs(self) -> "pd.DataFrame":
+        """One row for each run: seed, swept settings, steps, evaluation and divergence."""
+        import pandas as pd
+
+        table = pd.DataFrame(Outcome(self._experiment, range(self._experiment.size), 0, {}).labels())
+        table["steps"], table[RETURN] = self._steps, self.returns
+        for name in sorted({k for o in self._outcomes for k in o.named(EVALUATION)} - {RETURN}):
+            found = self._gather(lambda o, name=name: o.arrays.get(EVALUATION + name, np.nan))
+            table[f"metric.{name}" if name in table else name] = np.where(self.diverged, np.nan, found)
+        table["diverged"] = self.diverged
+        table["diverged_at_step"] = pd.array(self._diverged_at, dtype="Int64")
+        return table
+
+    @functools.cached_property
+    def curves(self) -> "pd.DataFrame":
+        """One row for each run and logging window. A metric with no sample there is NaN."""
+        import pandas as pd
+
+        table = pd.concat([outcome.curves() for outcome in self._outcomes])
+        return table.sort_values(["run", "step"]).reset_index(drop=True)
+
+    def summary(self) -> "pd.DataFrame":
+        """One row for each sweep setting: the interquartile mean return and its 95% interval.
+
+        A diverged run counts as worse than every other.
+        """
+        import pandas as pd
+
+        rows = []
+        for values, runs in self._by_setting():
+            returns, at = self.returns[runs], self._diverged_at[runs]
+            diverged = ~np.isnan(at)
+            scored = returns[diverged | ~np.isnan(returns)]
+            row = {**values, "runs": len(returns), "diverged": int(diverged.sum())}
+            if diverged.any():
+                row["first_diverged_at_step"] = int(at[diverged].min())
+            if len(scored) < len(returns):
+                row["not_evaluated"] = len(returns) - len(scored)
+            if len(scored):
+                estimate, ranked = stats.iqm(scored), np.nan_to_num(scored, nan=-np.inf)
+                row |= {"iqm": estimate.value, "low": estimate.low, "high": estimate.high}
+                row |= {"median": np.median(ranked), "min": ranked.min(), "max": ranked.max()}
+            rows.append(row)
+        return pd.DataFrame(rows)
+
+    def best(self) -> dict[str, Any]:
+        """The swept values with the highest interquartile mean return."""
+        table = self.summary()
+        if "iqm" not in table:
+            raise ValueError("No run has been evaluated, so no setting is best.")
+        winner = table.sort_values(["iqm", "diverged"], ascending=[False, True], kind="stable").index[0]
+        return dict(self._experiment.variants[winner].values)  # pyright: ignore[reportCallIssue, reportArgumentType]
+
+    def policy(self, run: int = 0) -> Policy:
+        """The policy that one run learned."""
+        return self.agent(run).policy(self.task(run), self.state(run))
+
+    def agent(self, run: int = 0) -> Agent:
+        """The agent of one run, with its swept settings."""
+        return self._experiment.variant(self._number(run)).agent
+
+    def task(self, run: int = 0) -> Task:
+        """The task of one run, with what was drawn for it, such as a bandit's arms."""
+        run = self._number(run)
+        return loop.task_of_run(self._experiment.variant(run).task, self._key(run))
+
+    def state(self, run: int = 0) -> State:
+        """The last training state of one run, without its replay buffer."""
+        run = self._number(run)
+        for outcome in self._outcomes:
+            if run in outcome.runs:
+                return outcome.state(outcome.runs.index(run))
+        raise ValueError(f"Run {run} has no checkpoint yet: resume the experiment first.")
+
+    def evaluate(self, episodes: int = 128) -> "pd.DataFrame":
+        """Evaluate every run's policy again: one row for each run, of means over `episodes`."""
+        import pandas as pd
+
+        episodes, rows = checked("episodes", episodes, "int", POSITIVE), []
+        for run in sorted(run for outcome in self._outcomes for run in outcome.runs):
+            values, agent, task = self._experiment.variant(run)
+            means = _evaluate(agent, task, self._key(run), self.state(run), episodes=episodes)
+            scores = {name: np.nan if self.diverged[run] else float(x) for name, x in means.items()}
+            rows.append({"run": run, "seed": self._experiment.seed(run), **values, **scores})
+        return pd.DataFrame(rows)
+
+    def plot(self, metric: str = RETURN, ax: Any = None) -> "Figure":
+        """A metric against steps: the median over seeds, in a band from quartile to quartile."""
+        from jaxrl_course.plotting.curves import learning_curves
+
+        return learning_curves(self, metric=metric, ax=ax)
+
+    @property
+    def swept(self) -> list[str]:
+        """The names of the swept settings."""
+        return list(self._experiment.sweep)
+
+    def __repr__(self) -> str:
+        return f"{self._title()}\n{self.summary().to_string(index=False, float_format='{:.4g}'.format)}"
+
+    def _repr_html_(self) -> str:
+        import html
+
+        table = self.summary().to_html(index=False, float_format="{:.4g}".format)
+        return f"<p>{html.escape(self._title())}</p>{table}"
+
+    def _title(self) -> str:
+        agent, task = type(self._experiment.agent).__name__, self._experiment.task.name
+        return f"{agent} on {task}, {self.steps:,} steps a run" + " (unfinished)" * (not self.finished)
+
+    def _by_setting(self) -> list[tuple[dict[str, Any], slice]]:
+        count, variants = len(self._experiment.seeds), self._experiment.variants
+        return [(x.values, slice(i * count, (i + 1) * count)) for i, x in enumerate(variants)]
+
+    def _gather(self, values: Any, missing: Any = np.nan) -> np.ndarray:
+        column = np.full(self._experiment.size, missing)
+        for outcome in self._outcomes:
+            column[list(outcome.runs)] = values(outcome)
+        return column
+
+    @functools.cached_property
+    def _steps(self) -> np.ndarray:
+        return self._gather(lambda outcome: outcome.steps, 0)
+
+    @functools.cached_property
+    def _diverged_at(self) -> np.ndarray:
+        return self._gather(lambda outcome: outcome.diverged_at)
+
+    def _number(self, run: int) -> int:
+        size = self._experiment.size
+        if not -size <= run < size:
+            raise IndexError(f"run must be between 0 and {size - 1}, got {run}.")
+        return int(run) % size
+
+    def _key(self, run: int) -> jax.Array:
+        return jax.random.key(np.uint32(self._experiment.seed(run)), impl="threefry2x32")

@@ -1,0 +1,139 @@
+"""The one training loop.
+
+Every key comes from the run's key and the iteration number. A run therefore draws the same
+numbers however it is cut into chunks, batched with others or resumed.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from jaxrl_course.agent import Agent, Clock, State
+from jaxrl_course.envs.task import Task
+from jaxrl_course.node import Node
+from jaxrl_course.ops.trees import cast_like, take
+from jaxrl_course.policy import Policy
+from jaxrl_course.rollout.episodes import play_new
+from jaxrl_course.types import Key, Mean, Metrics
+
+_TASK, _INIT, _STEP, _EVALUATE = range(4)
+EVALUATION_LANES = 64
+
+
+class Budget(NamedTuple):
+    """A number of steps, rounded up to whole iterations."""
+
+    iterations: Any
+    padding: Any
+    window: Any  # iterations in one row of the log
+
+    @staticmethod
+    def of(steps: int, steps_per_iteration: int, log_points: int) -> "Budget":
+        iterations = -(-steps // steps_per_iteration)
+        if iterations >= 2**31:
+            raise ValueError(f"steps ({steps}) needs over 2**31 iterations: raise num_envs.")
+        padding = iterations * steps_per_iteration - steps
+        return Budget(iterations, padding, -(-iterations // log_points))
+
+    def row_ends(self, done: int) -> Int[np.ndarray, "rows"]:
+        """The iterations finished by the end of each row, once `done` have run."""
+        return np.minimum(np.arange(1, -(-done // self.window) + 1, dtype=np.int64) * self.window, done)
+
+
+class Log(Node):
+    """Metrics averaged over a fixed number of windows, so memory does not grow with the steps."""
+
+    names: tuple[str, ...]
+    mean: Float[Array, "rows metrics"]
+    count: Float[Array, "rows metrics"]
+    diverged_at: Int[Array, ""]  # the first iteration with a metric that is not finite, or -1
+
+    def record(self, metrics: Metrics, iteration: Int[Array, ""], window: Any) -> "Log":
+        pairs = [metrics[name] for name in self.names]
+        pairs = [pair if isinstance(pair, Mean) else Mean(pair, 1) for pair in pairs]
+        total, count = (jnp.stack([jnp.asarray(p[i], float) for p in pairs]) for i in (0, 1))
+        row = iteration // window
+        mean, seen = self.mean[row], self.count[row] + count
+        mean = mean + (total - count * mean) / jnp.maximum(seen, 1)
+        diverges = (self.diverged_at < 0) & ~jnp.isfinite(total).all()
+        return Log(
+            names=self.names,
+            mean=jax.lax.dynamic_update_index_in_dim(self.mean, mean, row, 0),
+            count=jax.lax.dynamic_update_index_in_dim(self.count, seen, row, 0),
+            diverged_at=jnp.where(diverges, iteration, self.diverged_at),
+        )
+
+    def curves(self) -> dict[str, Float[Array, "rows"]]:
+        """Each metric's means, NaN where a window saw none."""
+        values = jnp.where(self.count > 0, self.mean, jnp.nan)
+        return {name: values[..., i] for i, name in enumerate(self.names)}
+
+
+class Run(NamedTuple):
+    state: State
+    log: Log
+
+
+def task_of_run(task: Task, key: Key) -> Task:
+    return task.for_run(jax.random.fold_in(key, _TASK))
+
+
+@jax.jit(inline=True)
+def _iterate(agent: Agent, task: Task, state: State, key: Key, clock: Clock) -> tuple[State, Metrics]:
+    """Jitted only so that `begin` and `advance` share one trace."""
+    after, metrics = agent.step(task, state, jax.random.fold_in(key, clock.iteration), clock)
+    return cast_like(after, state), metrics
+
+
+def initial_state(agent: Agent, task: Task, key: Key) -> State:
+    state = agent.init(task_of_run(task, key), jax.random.fold_in(key, _INIT))
+    state = jax.tree.map(jnp.asarray, state)
+    return cast_like(state, state)
+
+
+def begin(agent: Agent, task: Task, key: Key, log_points: int) -> Run:
+    """A run before its first iteration."""
+    state, task = initial_state(agent, task, key), task_of_run(task, key)
+    zero = jnp.zeros((), jnp.int32)
+    names = tuple(_iterate.eval_shape(agent, task, state, key, Clock(zero, zero, zero))[1])
+    empty = jnp.zeros((log_points, len(names)))
+    return Run(state, Log(names=names, mean=empty, count=empty, diverged_at=zero - 1))
+
+
+def advance(
+    agent: Agent, task: Task, key: Key, run: Run, budget: Budget, start: Any, stop: Any
+) -> Run:
+    """Take iterations `start` to `stop - 1`. The bounds may be traced, but not batched."""
+    task, key = task_of_run(task, key), jax.random.fold_in(key, _STEP)
+    iterations, padding, window, start, stop = (
+        jnp.asarray(x, jnp.int32) for x in (*budget, start, stop)
+    )
+
+    def body(iteration: Int[Array, ""], run: Run) -> Run:
+        clock = Clock(iteration, iterations, padding)
+        state, metrics = _iterate(agent, task, run.state, key, clock)
+        return Run(state, run.log.record(metrics, iteration, window))
+
+    return jax.lax.fori_loop(start, stop, body, run)
+
+
+def evaluate_policy(
+    task: Task, policy: Policy, key: Key, episodes: int, after: Any = None
+) -> dict[str, Float[Array, "episodes"]]:
+    """The totals of each deterministic evaluation episode of the run with `key`."""
+    task, key = task_of_run(task, key), jax.random.fold_in(key, _EVALUATE)
+    return play_new(task, policy, key, episodes, EVALUATION_LANES, after=after).totals
+
+
+def evaluate_state(
+    agent: Agent, task: Task, key: Key, state: State, episodes: int
+) -> dict[str, Float[Array, ""]]:
+    """The mean totals of the policy that a run has learned."""
+    if not episodes:
+        return {}
+    policy = agent.policy(task_of_run(task, key), state)
+    after = None if state.lanes is None else take(state.lanes.state, 0)
+    return jax.tree.map(jnp.mean, evaluate_policy(task, policy, key, episodes, after))

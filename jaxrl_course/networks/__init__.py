@@ -1,0 +1,1 @@
+"""Functions from observations to outputs: Flax modules, and what feeds them."""

@@ -1,0 +1,33 @@
+"""A convolution without padding, in the form that suits each backend."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+Images = Float[Array, "B H W C"]
+Kernel = Float[Array, "kh kw C filters"]
+
+
+def stock_convolution(x: Images, kernel: Kernel, stride: int) -> Float[Array, "B h w filters"]:
+    return jax.lax.conv_general_dilated(
+        x, kernel, (stride, stride), "VALID", dimension_numbers=("NHWC", "HWIO", "NHWC")
+    )
+
+
+def matrix_convolution(x: Images, kernel: Kernel, stride: int) -> Float[Array, "B h w filters"]:
+    """Patches times a matrix. XLA's own CPU gradient of a small convolution is much slower."""
+    height, width, _, filters = kernel.shape
+    rows, columns = x.shape[1] - height + 1, x.shape[2] - width + 1
+    strips = jnp.concatenate([x[:, :, j : j + columns : stride] for j in range(width)], axis=-1)
+    patches = jnp.concatenate([strips[:, i : i + rows : stride] for i in range(height)], axis=-1)
+    flat = patches.reshape(-1, patches.shape[-1]) @ kernel.reshape(-1, filters)
+    return flat.reshape(*patches.shape[:-1], filters)
+
+
+def convolve(x: Images, kernel: Kernel, stride: int) -> Float[Array, "B h w filters"]:
+    return jax.lax.platform_dependent(
+        x,
+        kernel,
+        cpu=lambda x, kernel: matrix_convolution(x, kernel, stride),
+        default=lambda x, kernel: stock_convolution(x, kernel, stride),
+    )

@@ -1,0 +1,79 @@
+"""A network is everything between a task's observation and the outputs, parameters included."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from jaxrl_course.networks.inputs import Inputs
+from jaxrl_course.networks.modules import Model
+from jaxrl_course.node import Node, setting
+from jaxrl_course.ops.trees import merge_axes, select, split_axis, take
+from jaxrl_course.types import Key, Transition, Tree
+
+
+class Network(Node):
+    """Maps observations with any leading axes to outputs: `(obs, carry) -> (output, carry)`."""
+
+    inputs: Inputs = setting(static=True)
+
+    def initial_carry(self, *batch: int) -> Tree:
+        return ()
+
+    def __call__(self, obs: Tree, carry: Tree = ()) -> tuple[Array, Tree]:
+        raise NotImplementedError
+
+    @property
+    def recurrent(self) -> bool:
+        return bool(jax.tree.leaves(self.initial_carry()))
+
+    def unroll(self, obs: Tree, carry: Tree, done: Bool[Array, "T B"]) -> tuple[Array, Tree]:
+        """Outputs over (time, lane) from the first step's `carry`, forgetting where `done`.
+
+        Also returns the carry after each step, before it is forgotten. A network without memory
+        takes all the steps in one call.
+        """
+        if not self.recurrent:
+            return self(obs)
+
+        def step(carry: Tree, now: tuple[Tree, Array]) -> tuple[Tree, tuple[Array, Tree]]:
+            output, carry = self(now[0], carry)
+            return select(now[1], self.initial_carry(), carry), (output, carry)
+
+        return jax.lax.scan(step, carry, (obs, done))[1]
+
+    def before_and_after(self, steps: Transition, carry: Tree) -> tuple[Array, Array, Tree]:
+        """Outputs at each step's `obs` and true `next_obs`, and the carry for the next rollout."""
+        output, carries = self.unroll(steps.obs, carry, steps.done)
+        carry = select(steps.done[-1], self.initial_carry(), take(carries, -1))
+        return output, self(steps.next_obs, carries)[0], carry
+
+
+class Neural(Network):
+    """A Flax model behind the encoding and normalisation of its inputs."""
+
+    model: Model = setting(static=True)
+    params: Tree = None
+    normalizer: Tree = None  # an `inputs.Normalizer`
+
+    def init(self, key: Key, action_size: int | None = None) -> Tree:
+        """Fresh parameters; `action_size` is for a critic that is given an action."""
+        obs = self.inputs.encode(self.inputs.example(), None)
+        action = None if action_size is None else jnp.zeros((1, action_size))
+        variables = self.model.init(key, obs, self.initial_carry(1), action)
+        if set(variables) != {"params"}:
+            raise ValueError(f"network may hold only parameters, but it has {sorted(variables)}.")
+        return variables["params"]
+
+    def initial_carry(self, *batch: int) -> Tree:
+        carry = self.model.initial_carry()
+        return jax.tree.map(lambda x: jnp.broadcast_to(x, (*batch, *x.shape)), carry)
+
+    def __call__(
+        self, obs: Tree, carry: Tree = (), action: Float[Array, "*batch size"] | None = None
+    ) -> tuple[Array, Tree]:
+        batch = self.inputs.batch_shape(obs)
+        flat = merge_axes((self.inputs.encode(obs, self.normalizer), carry, action), len(batch))
+        result: Any = self.model.apply({"params": self.params}, *flat)
+        return split_axis(result, batch)

@@ -1,0 +1,186 @@
+"""Heads turn a network's output into an action.
+
+Noise is drawn apart from its use, so that a rollout can draw all of it in one call. Continuous
+actions have their bounds at -1 and 1 here; the policy maps them to the task's units.
+"""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from jaxrl_course.node import Node
+from jaxrl_course.ops.losses import pick
+from jaxrl_course.ops import random
+from jaxrl_course.types import Key
+
+# The output of a masked action. It is finite so that probability times logit is 0, not NaN.
+MASKED = -1e30
+
+Output = Float[Array, "*batch outputs"]
+PerSample = Float[Array, "*batch"]
+
+
+def allowed(output: Output) -> Bool[Array, "*batch outputs"]:
+    return ~(output <= MASKED / 2)
+
+
+class Head(Node):
+    def noise(self, key: Key, shape: tuple[int, ...], actions: int) -> Array:
+        """The random numbers for a batch of `shape`, over `actions` choices or dimensions."""
+        raise NotImplementedError
+
+    def sample(self, output: Output, noise: Array) -> Array:
+        raise NotImplementedError
+
+    def mode(self, output: Output) -> Array:
+        raise NotImplementedError
+
+    def log_prob(self, output: Output, action: Array) -> PerSample:
+        raise NotImplementedError
+
+
+class DiscreteHead(Head):
+    def log_probs(self, output: Output) -> Output:
+        raise NotImplementedError
+
+    def mode(self, output: Output) -> Array:
+        return output.argmax(-1).astype(jnp.int32)
+
+    def log_prob(self, output: Output, action: Array) -> PerSample:
+        return pick(self.log_probs(output), action)
+
+
+class Categorical(DiscreteHead):
+    """A softmax over logits."""
+
+    def noise(self, key: Key, shape: tuple[int, ...], actions: int) -> Array:
+        return random.gumbel(key, (*shape, actions))
+
+    def sample(self, output: Output, noise: Array) -> Array:
+        return self.mode(output + noise)
+
+    def log_probs(self, output: Output) -> Output:
+        return jax.nn.log_softmax(output)
+
+    def entropy(self, output: Output) -> PerSample:
+        log_probs = self.log_probs(output)
+        return -(jnp.exp(log_probs) * jnp.where(allowed(output), log_probs, 0.0)).sum(-1)
+
+    def kl(self, output: Output, other: Output) -> PerSample:
+        ours, theirs = self.log_probs(output), self.log_probs(other)
+        return (jnp.exp(ours) * jnp.where(allowed(output), ours - theirs, 0.0)).sum(-1)
+
+
+class EpsilonGreedy(DiscreteHead):
+    """The best action, ties broken at random; with probability epsilon, any allowed one."""
+
+    epsilon: Any = 0.0
+
+    def noise(self, key: Key, shape: tuple[int, ...], actions: int) -> Array:
+        return random.uniform(key, (*shape, actions + 1))
+
+    def sample(self, output: Output, noise: Array) -> Array:
+        best = output == output.max(-1, keepdims=True)
+        candidates = jnp.where(noise[..., :1] < self.epsilon, allowed(output), best)
+        return self.mode(jnp.where(candidates, noise[..., 1:], -1.0))
+
+    def probs(self, output: Output) -> Output:
+        def uniform(among: Array) -> Array:
+            return among / jnp.maximum(among.sum(-1, keepdims=True), 1)
+
+        best = output == output.max(-1, keepdims=True)
+        return self.epsilon * uniform(allowed(output)) + (1 - self.epsilon) * uniform(best)
+
+    def log_probs(self, output: Output) -> Output:
+        return jnp.log(self.probs(output))
+
+
+class Gaussian(Head):
+    """Independent normal actions. The output is the means, then the log standard deviations."""
+
+    def parameters(self, output: Output) -> tuple[Array, Array]:
+        mean, log_std = jnp.split(output, 2, axis=-1)
+        return mean, log_std
+
+    def noise(self, key: Key, shape: tuple[int, ...], actions: int) -> Array:
+        return random.normal(key, (*shape, actions))
+
+    def sample(self, output: Output, noise: Array) -> Array:
+        mean, log_std = self.parameters(output)
+        return mean + jnp.exp(log_std) * noise
+
+    def mode(self, output: Output) -> Array:
+        return self.parameters(output)[0]
+
+    def log_prob(self, output: Output, action: Array) -> PerSample:
+        mean, log_std = self.parameters(output)
+        return _normal_log_prob((action - mean) * jnp.exp(-log_std), log_std)
+
+    def entropy(self, output: Output) -> PerSample:
+        return (self.parameters(output)[1] + 0.5 * math.log(2 * math.pi * math.e)).sum(-1)
+
+    def kl(self, output: Output, other: Output) -> PerSample:
+        (mean, log_std), (mean2, log_std2) = self.parameters(output), self.parameters(other)
+        gap = (jnp.exp(2 * log_std) + (mean - mean2) ** 2) * jnp.exp(-2 * log_std2)
+        return (log_std2 - log_std + 0.5 * (gap - 1)).sum(-1)
+
+
+class SquashedGaussian(Gaussian):
+    """tanh of a normal action."""
+
+    def parameters(self, output: Output) -> tuple[Array, Array]:
+        mean, log_std = super().parameters(output)
+        return mean, jnp.clip(log_std, -20.0, 2.0)
+
+    def sample(self, output: Output, noise: Array) -> Array:
+        return jnp.tanh(super().sample(output, noise))
+
+    def mode(self, output: Output) -> Array:
+        return jnp.tanh(super().mode(output))
+
+    def sample_and_log_prob(self, output: Output, noise: Array) -> tuple[Array, PerSample]:
+        """Uses the value from before the squash, which stays exact where tanh saturates."""
+        raw = super().sample(output, noise)
+        log_prob = _normal_log_prob(noise, self.parameters(output)[1])
+        return jnp.tanh(raw), log_prob - _log_tanh_slope(raw)
+
+    def log_prob(self, output: Output, action: Array) -> PerSample:
+        raw = jnp.arctanh(jnp.clip(action, -1 + 1e-6, 1 - 1e-6))
+        return super().log_prob(output, raw) - _log_tanh_slope(raw)
+
+
+class NoisyDeterministic(Gaussian):
+    """tanh of the output, with normal exploration noise of a fixed size."""
+
+    std: Any = 0.0
+
+    def parameters(self, output: Output) -> tuple[Array, Array]:
+        return jnp.tanh(output), jnp.full_like(output, jnp.log(self.std))
+
+    def sample(self, output: Output, noise: Array) -> Array:
+        return jnp.clip(jnp.tanh(output) + self.std * noise, -1.0, 1.0)
+
+
+class WarmUp(Head):
+    """Uniform continuous actions while `active`, and `head`'s after."""
+
+    head: Gaussian
+    active: Any
+
+    def noise(self, key: Key, shape: tuple[int, ...], actions: int) -> Array:
+        return self.head.noise(key, shape, actions)
+
+    def sample(self, output: Output, noise: Array) -> Array:
+        uniform = jax.lax.erf(noise / math.sqrt(2))
+        return jnp.where(self.active, uniform, self.head.sample(output, noise))
+
+
+def _normal_log_prob(z: Array, log_std: Array) -> PerSample:
+    return (-0.5 * z**2 - log_std - 0.5 * math.log(2 * math.pi)).sum(-1)
+
+
+def _log_tanh_slope(x: Array) -> PerSample:
+    return (2 * (math.log(2) - x - jax.nn.softplus(-2 * x))).sum(-1)

@@ -1,0 +1,31 @@
+"""Running means and variances, for normalising observations and rewards."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+
+class Moments(NamedTuple):
+    count: Float[Array, ""]
+    mean: Float[Array, "*shape"]
+    variance: Float[Array, "*shape"]
+
+    @staticmethod
+    def empty(shape: tuple[int, ...] = ()) -> "Moments":
+        return Moments(jnp.zeros(()), jnp.zeros(shape), jnp.ones(shape))
+
+    def update(self, x: Float[Array, "*batch_and_shape"]) -> "Moments":
+        """Merge in a batch, by Chan's parallel formula."""
+        x = x.astype(self.mean.dtype).reshape(-1, *self.mean.shape)
+        count = self.count + float(len(x))
+        share, shift = float(len(x)) / count, x.mean(0) - self.mean
+        variance = self.variance + share * (x.var(0) - self.variance + (1 - share) * shift**2)
+        return Moments(count, self.mean + share * shift, variance)
+
+    def normalize(self, x: Float[Array, "*batch_and_shape"]) -> Float[Array, "*batch_and_shape"]:
+        return jnp.clip((x - self.mean) / jnp.sqrt(self.variance + 1e-8), -10.0, 10.0)
+
+    @property
+    def root_mean_square(self) -> Float[Array, "*shape"]:
+        return jnp.sqrt(self.variance + self.mean**2 + 1e-16)

@@ -1,0 +1,94 @@
+"""Returns and value targets. Time is the first axis.
+
+Two inputs keep time limits apart from terminations. `discount` is 0 only where the task
+terminated, so a time limit still bootstraps. `done` marks either end, and stops every trace.
+"""
+
+from typing import Any
+
+import chex
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from jaxrl_course.types import Scalar
+
+
+def td_target(reward: Any, discount: Any, next_value: Any) -> Any:
+    """r + discount * V(s'), where a terminal state's value is never read."""
+    return reward + jnp.where(discount > 0, discount * next_value, 0.0)
+
+
+def discounted_sum(
+    x: Float[Array, "T *batch"], decay: Float[Array, "T *batch"]
+) -> Float[Array, "T *batch"]:
+    """y[t] = x[t] + decay[t] * y[t + 1], with nothing after the last step."""
+    chex.assert_equal_shape([x, decay])
+
+    def back(later: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
+        now = step[0] + step[1] * later
+        return now, now
+
+    return jax.lax.scan(back, jnp.zeros_like(x[0]), (x, decay), reverse=True)[1]
+
+
+def gae(
+    reward: Float[Array, "T *batch"],
+    discount: Float[Array, "T *batch"],
+    done: Bool[Array, "T *batch"],
+    value: Float[Array, "T *batch"],
+    next_value: Float[Array, "T *batch"],
+    trace_lambda: Scalar,
+) -> Float[Array, "T *batch"]:
+    """Generalised advantage estimates (Schulman et al., 2016)."""
+    chex.assert_equal_shape([reward, discount, done, value, next_value])
+    error = td_target(reward, discount, next_value) - value
+    return discounted_sum(error, discount * trace_lambda * ~done)
+
+
+def lambda_returns(
+    reward: Float[Array, "T *batch"],
+    discount: Float[Array, "T *batch"],
+    done: Bool[Array, "T *batch"],
+    next_value: Float[Array, "T *batch"],
+    trace_lambda: Scalar,
+) -> Float[Array, "T *batch"]:
+    """G[t] = r + discount * ((1 - lambda) * V(s') + lambda * G[t + 1]); Peng's Q(lambda)."""
+    trace = jnp.where(done.at[-1].set(True), 0.0, trace_lambda)
+    return discounted_sum(td_target(reward, discount * (1 - trace), next_value), discount * trace)
+
+
+def n_step(
+    reward: Float[Array, "n *batch"],
+    discount: Float[Array, "n *batch"],
+    stop: Bool[Array, "n *batch"],
+) -> tuple[Float[Array, "*batch"], Float[Array, "*batch"], Array]:
+    """Fold a window, up to its first `stop`, into one step.
+
+    Returns the summed reward, the discount of the value that follows, and the position of the
+    last step used, whose next observation is the one to bootstrap from.
+    """
+    total, weight, last = reward[0], discount[0], jnp.zeros(reward.shape[1:], jnp.int32)
+    going = ~stop[0]
+    for k in range(1, len(reward)):
+        total = jnp.where(going, total + weight * reward[k], total)
+        weight = jnp.where(going, weight * discount[k], weight)
+        last, going = last + going, going & ~stop[k]
+    return total, weight, last
+
+
+def vtrace(
+    reward: Float[Array, "T *batch"],
+    discount: Float[Array, "T *batch"],
+    done: Bool[Array, "T *batch"],
+    value: Float[Array, "T *batch"],
+    next_value: Float[Array, "T *batch"],
+    ratio: Float[Array, "T *batch"],
+    trace_lambda: Scalar = 1.0,
+) -> tuple[Float[Array, "T *batch"], Float[Array, "T *batch"]]:
+    """V-trace value targets and policy advantages, ratios clipped at 1 (Espeholt et al., 2018)."""
+    weight = jnp.minimum(ratio, 1.0)
+    error = weight * (td_target(reward, discount, next_value) - value)
+    correction = discounted_sum(error, discount * trace_lambda * weight * ~done)
+    # With this trace the policy's advantage, weight * (r + discount * target' - V), is the same sum.
+    return value + correction, correction

@@ -1,0 +1,122 @@
+"""A policy is what you evaluate, save and ship: nothing else is needed to act."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.core import Tracer
+from jaxtyping import Array, Float
+
+from jaxrl_course.networks.network import Network
+from jaxrl_course.node import Node, setting
+from jaxrl_course.ops import heads
+from jaxrl_course.spaces import Box, Discrete, Space
+from jaxrl_course.types import ACTION_MASK, REFERENCE_LOGITS, Key, Tree
+
+
+def action_mask(obs: Tree) -> Array | None:
+    return obs.get(ACTION_MASK) if isinstance(obs, Mapping) else None
+
+
+def constrain(output: Float[Array, "*batch A"], obs: Tree) -> Float[Array, "*batch A"]:
+    """Add the observation's reference logits and rule out its masked actions, if it has them."""
+    if isinstance(obs, Mapping) and REFERENCE_LOGITS in obs:
+        output = output + obs[REFERENCE_LOGITS]
+    mask = action_mask(obs)
+    return output if mask is None else jnp.where(mask, output, heads.MASKED)
+
+
+def action_count(space: Space) -> int:
+    """The choices of a discrete space, or the dimensions of a continuous one."""
+    return space.n if isinstance(space, Discrete) else space.size
+
+
+class Policy(Node):
+    """A network with its parameters and normaliser, and the rule that picks an action."""
+
+    network: Network
+    head: heads.Head
+    action_space: Space = setting(static=True)
+
+    def act(self, obs: Tree, key: Key | None = None) -> Array:
+        """The action for one observation or a batch, in the task's units.
+
+        It is the most likely action, or a sample if `key` is given.
+        """
+        if self.network.recurrent:
+            raise ValueError(
+                "This policy has memory: call `action, carry = policy.step(obs, carry)`, "
+                "starting each episode from `policy.initial_carry()`."
+            )
+        return self.step(obs, (), key)[0]
+
+    def step(self, obs: Tree, carry: Tree, key: Key | None = None) -> tuple[Array, Tree]:
+        """`act` for a policy with memory: returns the action and the next carry."""
+        obs = _as_arrays(obs)
+        mask = action_mask(obs)
+        if mask is not None and not isinstance(mask, Tracer) and not np.any(mask, -1).all():
+            raise ValueError("The observation's action_mask allows no action.")
+        return _step(self, obs, carry, key)
+
+    def initial_carry(self) -> Tree:
+        """The memory at the start of an episode."""
+        return self.network.initial_carry()
+
+    def probabilities(self, obs: Tree, deterministic: bool = False) -> Float[Array, "*batch A"]:
+        """The probability of each discrete action, as sampled or as `act` picks without a key."""
+        if not isinstance(self.head, heads.DiscreteHead) or self.network.recurrent:
+            raise ValueError("probabilities needs discrete actions and a policy without memory.")
+        output, _ = self.outputs(_as_arrays(obs))
+        if deterministic:
+            return jax.nn.one_hot(self.head.mode(output), output.shape[-1])
+        return jnp.exp(self.head.log_probs(output))
+
+    def distribution(self, obs: Tree) -> Any:
+        """The Distrax distribution of sampled actions. Continuous bounds are at -1 and 1."""
+        import distrax  # Slow to import, and training does not need it.
+
+        if not isinstance(self.head, heads.Gaussian):
+            return distrax.Categorical(probs=self.probabilities(obs))
+        mean, log_std = self.head.parameters(self.outputs(_as_arrays(obs))[0])
+        normal = distrax.MultivariateNormalDiag(mean, jnp.exp(log_std))
+        if isinstance(self.head, heads.SquashedGaussian):
+            return distrax.Transformed(normal, distrax.Block(distrax.Tanh(), 1))
+        return normal
+
+    def outputs(self, obs: Tree, carry: Tree = ()) -> tuple[Array, Tree]:
+        """The logits, action values or Gaussian parameters, and the next carry."""
+        output, carry = self.network(obs, carry)
+        return constrain(output, obs), carry
+
+    def _noise(self, key: Key, shape: tuple[int, ...]) -> Array:
+        return self.head.noise(key, shape, action_count(self.action_space))
+
+    def _choose(self, output: Array, noise: Array | None) -> Array:
+        return self.head.mode(output) if noise is None else self.head.sample(output, noise)
+
+    def _to_task(self, action: Array) -> Array:
+        return self.action_space.from_unit(action) if isinstance(self.action_space, Box) else action
+
+
+def typed_key(key: Key) -> Key:
+    """Accept the keys of `jax.random.PRNGKey` as well as those of `jax.random.key`."""
+    if not isinstance(key, jax.Array | np.ndarray):
+        raise ValueError(f"key must come from jax.random.key(seed), got {key!r}.")
+    return key if jnp.issubdtype(key.dtype, jax.dtypes.prng_key) else jax.random.wrap_key_data(key)
+
+
+def _as_arrays(obs: Tree) -> Tree:
+    def is_numbers(x: Any) -> bool:
+        return isinstance(x, list | tuple) and all(np.isscalar(i) or is_numbers(i) for i in x)
+
+    return jax.tree.map(jnp.asarray, obs, is_leaf=is_numbers)
+
+
+@jax.jit
+def _step(policy: Policy, obs: Tree, carry: Tree, key: Key | None) -> tuple[Array, Tree]:
+    batch = policy.network.inputs.batch_shape(obs)
+    output, carry = policy.outputs(obs, carry)
+    noise = None if key is None else policy._noise(typed_key(key), batch)
+    return policy._to_task(policy._choose(output, noise)), carry

@@ -1,0 +1,116 @@
+"""The one replay buffer: a ring of rows, each one step of every lane.
+
+It keeps no cursor. Row `iteration % rows` is written on each iteration, and the loop passes that
+number in unbatched, so under `vmap` a write stays a slice and nothing is copied.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from jaxrl_course.ops import sum_tree
+from jaxrl_course.ops import random
+from jaxrl_course.ops.returns import n_step
+from jaxrl_course.ops.trees import pack, spread, take
+from jaxrl_course.types import Key, Scalar, Transition, Tree
+
+
+class Batch(NamedTuple):
+    """Sampled steps, each perhaps several folded into one."""
+
+    obs: Tree
+    action: Array
+    reward: Float[Array, "N"]
+    discount: Float[Array, "N"]  # of the value of `next_obs`
+    next_obs: Tree
+    weight: Any = 1.0  # [N]: importance weights, if the draw was not uniform
+
+
+class Priorities(NamedTuple):
+    tree: sum_tree.SumTree
+    largest: Float[Array, ""]  # what a new step is given
+
+
+class Storage(NamedTuple):
+    arrays: list[Array]  # [rows * lanes, ...]: packed transitions
+    priorities: Priorities | None
+
+
+def allocate(example: Transition, capacity: int, prioritized: bool = False) -> Storage:
+    """Room for `capacity` transitions, rounded up to whole rows shaped like `example`."""
+    lanes = len(example.reward)
+    size = -(-capacity // lanes) * lanes
+    row = jax.eval_shape(lambda step: _packed(step)[0], example)
+    arrays = [jnp.zeros((size, *x.shape[1:]), x.dtype) for x in row]
+    return Storage(arrays, Priorities(sum_tree.empty(size), jnp.ones(())) if prioritized else None)
+
+
+def _packed(step: Transition) -> tuple[list[Array], Callable[[list[Array]], Transition]]:
+    return pack(step._replace(output=None, carry=None, info=None))
+
+
+class Replay(NamedTuple):
+    """A buffer just after a write, ready to be sampled."""
+
+    storage: Storage
+    iteration: Int[Array, ""]
+    lanes: int
+    unpack: Callable[[list[Array]], Transition]
+
+    @staticmethod
+    def add(storage: Storage, step: Transition, iteration: Int[Array, ""]) -> "Replay":
+        row, unpack = _packed(step)
+        lanes = len(step.reward)
+        start = iteration % (len(storage.arrays[0]) // lanes) * lanes
+        arrays = [
+            jax.lax.dynamic_update_slice_in_dim(array, new, start, 0)
+            for array, new in zip(storage.arrays, spread(row, None), strict=True)
+        ]
+        priorities = storage.priorities
+        if priorities is not None:
+            weight = jnp.full(lanes, priorities.largest)
+            tree = sum_tree.update(priorities.tree, start + jnp.arange(lanes), weight)
+            priorities = priorities._replace(tree=tree)
+        return Replay(Storage(arrays, priorities), iteration, lanes, unpack)
+
+    @property
+    def rows(self) -> int:
+        return len(self.storage.arrays[0]) // self.lanes
+
+    def draw_uniform(self, key: Key, count: int) -> Int[Array, "count"]:
+        written = jnp.minimum(self.iteration + 1, self.rows) * self.lanes
+        return random.integers(key, (count,), written)
+
+    def read(self, index: Int[Array, "N"], gamma: Scalar, n_steps: int = 1) -> Batch:
+        """The steps at `index`, each folded with up to `n_steps - 1` that follow in its lane.
+
+        A window stops early at the end of its episode and at the newest row.
+        """
+        window = spread(index)[None]
+        if n_steps > 1:
+            window = (window + jnp.arange(n_steps)[:, None] * self.lanes) % (self.rows * self.lanes)
+        steps = self.unpack([x.at[window].get(mode="promise_in_bounds") for x in self.storage.arrays])
+        newest = window // self.lanes == self.iteration % self.rows
+        reward, discount, last = n_step(steps.reward, steps.discount(gamma), steps.done | newest)
+        next_obs = take(steps.next_obs, 0 if n_steps == 1 else (last, jnp.arange(len(index))))
+        return Batch(take(steps.obs, 0), steps.action[0], reward, discount, next_obs)
+
+
+def draw_prioritized(
+    priorities: Priorities, key: Key, count: int, correction: Scalar
+) -> tuple[Int[Array, "count"], Float[Array, "count"]]:
+    """Indices in proportion to priority, and importance weights whose largest is 1."""
+    uniform = random.uniform(key, (len(priorities.tree), count))
+    index, priority = sum_tree.draw(priorities.tree, uniform)
+    return index, (priority.min() / priority) ** correction
+
+
+def reprioritize(
+    priorities: Priorities, index: Int[Array, "N"], error: Float[Array, "N"], exponent: Scalar
+) -> Priorities:
+    priority = (jnp.abs(error) + 1e-5) ** exponent
+    tree = sum_tree.update(priorities.tree, index, priority)
+    return Priorities(tree, jnp.maximum(priorities.largest, priority.max()))

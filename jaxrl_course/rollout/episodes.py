@@ -1,0 +1,136 @@
+"""A fixed list of whole episodes, played on a smaller number of lanes.
+
+An episode's randomness comes from its index in the list. The lanes and the schedule therefore
+change only how long the list takes, and short episodes are never favoured.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxrl_course.envs.task import Task
+from jaxrl_course.ops.trees import take
+from jaxrl_course.policy import Policy
+from jaxrl_course.rollout.lanes import LENGTH, Lanes, restart_lanes, start_lanes, step_lanes
+from jaxrl_course.types import Key, Mean, Transition, Tree
+
+
+class Episodes(NamedTuple):
+    totals: dict[str, Float[Array, "E"]]  # each episode's return, length and task measures
+    steps: Any  # if recorded, a Transition over (time, episode), zero after each end
+    finished_at: Int[Array, "E"]  # the tick on which each episode ended
+    busy: Int[Array, "B"]  # the useful steps of each lane
+    ticks: Int[Array, ""]  # the steps that every lane executed
+
+    @property
+    def valid(self) -> Bool[Array, "T E"]:
+        """Which recorded steps happened."""
+        return jnp.arange(len(self.steps.reward))[:, None] < self.totals[LENGTH]
+
+    def means(self) -> dict[str, Mean]:
+        return {name: Mean(x.sum(), len(x)) for name, x in self.totals.items()}
+
+
+class _Loop(NamedTuple):
+    lanes: Lanes
+    index: Int[Array, "B"]  # the episode in each lane
+    active: Bool[Array, "B"]
+    dealt: Int[Array, ""]  # how many episodes have begun
+    results: Any  # the Episodes so far
+
+
+def episode_keys(key: Key, count: int, group_size: int = 1) -> tuple[Key, Key]:
+    """Each episode's reset key, shared within a group, and its key for everything after."""
+    reset_key, play_key = jax.random.split(key)
+    fold, index = jax.vmap(jax.random.fold_in, (None, 0)), jnp.arange(count)
+    return fold(reset_key, index // group_size), fold(play_key, index)
+
+
+def task_keys(play_keys: Key, time: Int[Array, "B"]) -> Key:
+    """The keys of the task's step at `time`. The policy's noise takes the odd numbers."""
+    return jax.vmap(jax.random.fold_in)(play_keys, 2 * time)
+
+
+def play(
+    task: Task,
+    policy: Policy,
+    starts: Lanes,
+    keys: Key,
+    lanes: int,
+    *,
+    barrier: bool = False,
+    explore: bool = False,
+    record: bool = False,
+) -> Episodes:
+    """Play each of `starts` to its end.
+
+    A lane that finishes takes the next episode at once or, with `barrier`, when all have finished.
+    """
+    count = len(starts.time)
+    width = min(lanes, count)
+
+    def step(loop: _Loop) -> tuple[Lanes, Transition]:
+        own, noise = keys[loop.index], None
+        if explore:
+            noise_keys = jax.vmap(jax.random.fold_in)(own, 2 * loop.lanes.time + 1)
+            noise = jax.vmap(lambda key: policy._noise(key, ()))(noise_keys)
+        return step_lanes(task, policy, loop.lanes, noise, task_keys(own, loop.lanes.time))
+
+    def deal(loop: _Loop) -> _Loop:
+        index = loop.dealt + jnp.cumsum(~loop.active, dtype=jnp.int32) - 1
+        begins = ~loop.active & (index < count)
+        index = jnp.where(begins, index, loop.index)
+        fresh = take((starts.state, starts.obs), index)
+        lanes = restart_lanes(policy, loop.lanes, begins, *fresh)
+        dealt = loop.dealt + begins.sum(dtype=jnp.int32)
+        return _Loop(lanes, index, loop.active | begins, dealt, loop.results)
+
+    def tick(loop: _Loop) -> _Loop:
+        after, transition = step(loop)
+        totals, steps, finished_at, busy, ticks = loop.results
+        ended = jnp.where(loop.active & transition.done, loop.index, count)  # `count` is dropped
+        totals, finished_at = jax.tree.map(
+            lambda table, x: table.at[ended].set(x, mode="drop"),
+            (totals, finished_at),
+            (after.summary(), ticks + 1),
+        )
+        if record:
+            where = loop.lanes.time, jnp.where(loop.active, loop.index, count)
+            steps = jax.tree.map(lambda a, x: a.at[where].set(x, mode="drop"), steps, transition)
+        results = Episodes(totals, steps, finished_at, busy + loop.active, ticks + 1)
+        loop = _Loop(after, loop.index, loop.active & ~transition.done, loop.dealt, None)
+        if count > width:
+            free = ~loop.active.any() if barrier else ~loop.active.all()
+            loop = jax.lax.cond(free & (loop.dealt < count), deal, lambda loop: loop, loop)
+        return loop._replace(results=results)
+
+    zero, index = jnp.zeros((), jnp.int32), jnp.arange(width, dtype=jnp.int32)
+    totals = jax.tree.map(jnp.zeros_like, starts.summary())
+    results = Episodes(totals, None, jnp.zeros(count, jnp.int32), jnp.zeros_like(index), zero)
+    loop = _Loop(take(starts, slice(width)), index, jnp.ones(width, bool), zero + width, results)
+    if record:
+        shape, transition = (task.max_steps_in_episode, count), jax.eval_shape(step, loop)[1]
+        steps = jax.tree.map(lambda x: jnp.zeros(shape + x.shape[1:], x.dtype), transition)
+        loop = loop._replace(results=results._replace(steps=steps))
+    return jax.lax.while_loop(lambda loop: loop.active.any(), tick, loop).results
+
+
+def play_new(
+    task: Task,
+    policy: Policy,
+    key: Key,
+    episodes: int,
+    lanes: int,
+    *,
+    group_size: int = 1,
+    after: Tree = None,
+    **options: bool,
+) -> Episodes:
+    """`play` from fresh resets. `after` is a state whose lasting part every episode inherits."""
+    reset_keys, keys = episode_keys(key, episodes, group_size)
+    starts = start_lanes(task, policy, reset_keys)
+    if after is not None:
+        starts = starts._replace(state=jax.vmap(task.restart, (None, 0))(after, starts.state))
+    return play(task, policy, starts, keys, lanes, **options)

@@ -1,0 +1,46 @@
+"""Several shuffled passes over one rollout."""
+
+from collections.abc import Callable
+
+import jax
+from jaxtyping import Array
+
+from jaxrl_course.ops.random import permutations
+from jaxrl_course.ops.trees import merge_axes, pack, spread
+from jaxrl_course.types import Key, Tree
+
+
+def scan_minibatches(
+    update: Callable[[Tree, Tree], tuple[Tree, Tree]],
+    carry: Tree,
+    data: Tree,
+    key: Key,
+    epochs: int,
+    minibatches: int,
+    keep_sequences: bool,
+) -> tuple[Tree, Tree]:
+    """Scan `update` over minibatches of (time, lane) `data`; each epoch sees every step once.
+
+    A minibatch is a flat set of steps or, with `keep_sequences`, (time, lane) for some lanes.
+    """
+    length, lanes = jax.tree.leaves(data)[0].shape[:2]
+    arrays, unpack = pack(merge_axes(data))
+    arrays = spread(arrays, None)
+    order = permutations(key, epochs, lanes if keep_sequences else length * lanes)
+    order = order.reshape(epochs * minibatches, -1)
+
+    def step(carry: Tree, index: Array) -> tuple[Tree, Tree]:
+        if keep_sequences:
+            index = jax.numpy.arange(length)[:, None] * lanes + index
+        index = spread(index, index.ndim - 1)
+        return update(carry, unpack([x.at[index].get(mode="promise_in_bounds") for x in arrays]))
+
+    return jax.lax.scan(step, carry, order)
+
+
+def check_minibatches(lanes: int, length: int, minibatches: int, keep_sequences: bool) -> None:
+    count, what = lanes * length, "num_envs * rollout_length"
+    if keep_sequences:
+        count, what = lanes, "num_envs, because a recurrent network keeps sequences whole"
+    if count % minibatches:
+        raise ValueError(f"minibatches ({minibatches}) must divide {what} ({count}).")

@@ -1,0 +1,44 @@
+"""Fixed-length fragments with auto-reset: no lane ever waits."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from jaxrl_course.envs.task import Task
+from jaxrl_course.ops.random import fan_out
+from jaxrl_course.ops.trees import cast_like, spread, take
+from jaxrl_course.policy import Policy
+from jaxrl_course.rollout.lanes import Lanes, restart_lanes, step_lanes
+from jaxrl_course.types import Key, Mean, Transition, Tree
+
+
+def stream(
+    task: Task, policy: Policy, lanes: Lanes, key: Key, length: int
+) -> tuple[Lanes, Transition, dict[str, Mean]]:
+    """Take `length` exploring steps in every lane.
+
+    Returns the lanes, the steps as (time, lane), and means over the episodes that ended.
+    """
+    shape = (length, len(lanes.time))
+    # Random numbers and reset states cost far less in one call than inside the scan. Each step
+    # has a reset state of its own, so every episode starts from an independent draw.
+    noise_key, step_key, reset_key = jax.random.split(key, 3)
+    fresh = jax.vmap(jax.vmap(task.reset))(fan_out(reset_key, shape))
+    fresh = cast_like(fresh, (lanes.state, lanes.obs))
+    drawn = spread((policy._noise(noise_key, shape), fan_out(step_key, shape), fresh), axis=1)
+
+    def step(lanes: Lanes, drawn: Tree) -> tuple[Lanes, tuple[Transition, dict[str, Array]]]:
+        noise, keys, (state, obs) = drawn
+        lanes, transition = step_lanes(task, policy, lanes, noise, keys)
+        state = jax.vmap(task.restart)(lanes.state, state)
+        restarted = restart_lanes(policy, lanes, transition.done, state, obs)
+        return restarted, (transition, lanes.summary())
+
+    if length == 1:  # XLA keeps a loop of one step, and its overhead.
+        lanes, record = step(spread(lanes), take(drawn, 0))
+        steps, summaries = take(record, None)
+    else:
+        lanes, (steps, summaries) = jax.lax.scan(step, spread(lanes), drawn)
+    ended = steps.done.sum()
+    means = {name: Mean(jnp.where(steps.done, x, 0).sum(), ended) for name, x in summaries.items()}
+    return lanes, steps, means

@@ -1,0 +1,123 @@
+"""Descriptions of observations and actions. All are hashable, so they can be static."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, Int
+
+from jaxrl_course.node import POSITIVE, checked
+
+
+@dataclasses.dataclass(frozen=True)
+class Discrete:
+    """The integers 0 to n - 1."""
+
+    n: int
+
+    def __post_init__(self) -> None:
+        vars(self)["n"] = checked("n", self.n, "int", POSITIVE)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return ()
+
+    def index(self, obs: Int[ArrayLike, "..."]) -> Int[Array, "..."]:
+        """The row of a table that stands for `obs`."""
+        return jnp.asarray(obs, jnp.int32)
+
+
+@dataclasses.dataclass(frozen=True, init=False)
+class Box:
+    """Arrays between `low` and `high`, which broadcast to `shape`."""
+
+    shape: tuple[int, ...]
+    _low: Any
+    _high: Any
+
+    def __init__(self, low: Any, high: Any, shape: tuple[int, ...] | None = None) -> None:
+        low, high = np.asarray(low, np.float32), np.asarray(high, np.float32)
+        if shape is None:
+            shape = np.broadcast_shapes(low.shape, high.shape)
+        if not np.all(low <= high):
+            raise ValueError(f"A Box needs low <= high, got low {low} and high {high}.")
+        vars(self)["shape"] = tuple(int(size) for size in shape)
+        for name, bound in (("_low", low), ("_high", high)):
+            flat = np.broadcast_to(bound, self.shape).ravel()
+            vars(self)[name] = float(flat[0]) if np.all(flat == flat[0]) else tuple(flat.tolist())
+
+    def __repr__(self) -> str:
+        return f"Box({self._low}, {self._high}, {self.shape})"
+
+    @property
+    def low(self) -> np.ndarray:
+        return np.resize(np.asarray(self._low, np.float32), self.shape)
+
+    @property
+    def high(self) -> np.ndarray:
+        return np.resize(np.asarray(self._high, np.float32), self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def bounded(self) -> bool:
+        """False for infinite bounds, and for the largest floats that gymnax writes for them."""
+        return bool(max(np.abs(self.low).max(), np.abs(self.high).max()) < 1e30)
+
+    def from_unit(self, unit: Float[Array, "*batch size"]) -> Float[Array, "..."]:
+        """Map [-1, 1] onto the bounds and clip. An unbounded box is only clipped."""
+        value = unit.reshape(*unit.shape[:-1], *self.shape)
+        if self.bounded:
+            value = (self.high + self.low) / 2 + value * (self.high - self.low) / 2
+        return jnp.clip(value, self.low, self.high)
+
+    def to_unit(self, value: Float[ArrayLike, "..."]) -> Float[Array, "*batch size"]:
+        """The inverse of `from_unit`."""
+        value = jnp.asarray(value)
+        if self.bounded:
+            value = (2 * value - self.high - self.low) / np.maximum(self.high - self.low, 1e-30)
+        return value.reshape(*value.shape[: value.ndim - len(self.shape)], self.size)
+
+
+class Grid(Box):
+    """A cell of a grid, seen as (row, column) scaled to [0, 1]. Tables can index it."""
+
+    def __init__(self, rows: int, columns: int) -> None:
+        super().__init__(0.0, 1.0, (2,))
+        vars(self).update(rows=rows, columns=columns)
+
+    rows: int
+    columns: int
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Grid) and vars(self) == vars(other)
+
+    def __hash__(self) -> int:
+        return hash((self.rows, self.columns))
+
+    def __repr__(self) -> str:
+        return f"Grid({self.rows}, {self.columns})"
+
+    @property
+    def n(self) -> int:
+        return self.rows * self.columns
+
+    @property
+    def _scale(self) -> np.ndarray:
+        return np.maximum(np.array([self.rows - 1, self.columns - 1], np.float32), 1)
+
+    def observe(self, index: Int[ArrayLike, "..."]) -> Float[Array, "... 2"]:
+        """The observation of cell `index`, counted along the rows."""
+        return jnp.stack(jnp.divmod(index, self.columns), -1) / self._scale
+
+    def index(self, obs: Float[ArrayLike, "... 2"]) -> Int[Array, "..."]:
+        """The inverse of `observe`."""
+        cell = (jnp.asarray(obs) * self._scale + 0.5).astype(jnp.int32)
+        return cell[..., 0] * self.columns + cell[..., 1]
+
+
+Space = Discrete | Box

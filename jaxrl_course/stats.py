@@ -1,0 +1,103 @@
+"""Statistics over runs, after Agarwal et al. (2021), "Deep RL at the Edge of the Statistical Precipice".
+
+Scores are one list of runs, or a list of such lists, one for each task. Resampling keeps the
+tasks apart. NaN marks a diverged run: it is counted, and ranks below every other.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+
+RESAMPLES = 2000
+Samples = list[Float[np.ndarray, "... runs"]]
+
+
+class Estimate(NamedTuple):
+    """A value, its confidence interval, and the number of runs behind it."""
+
+    value: Any
+    low: Any
+    high: Any
+    runs: int
+    diverged: int
+
+    def __str__(self) -> str:
+        if np.ndim(self.value):
+            return repr(self)
+        diverged = f", {self.diverged} diverged" if self.diverged else ""
+        return f"{self.value:.4g} [{self.low:.4g}, {self.high:.4g}] ({self.runs} runs{diverged})"
+
+
+def iqm(scores: Any, confidence: float = 0.95) -> Estimate:
+    """The interquartile mean: the mean of the middle half of all runs."""
+
+    def statistic(tasks: Samples) -> np.ndarray:
+        ranked = np.sort(np.concatenate(tasks, -1), -1)
+        cut = ranked.shape[-1] // 4
+        return ranked[..., cut : ranked.shape[-1] - cut].mean(-1)
+
+    return _bootstrap(statistic, _tasks(scores), confidence)
+
+
+def mean(scores: Any, confidence: float = 0.95) -> Estimate:
+    """The mean over tasks of the mean over runs."""
+    return _bootstrap(lambda xs: np.mean([x.mean(-1) for x in xs], 0), _tasks(scores), confidence)
+
+
+def probability_of_improvement(scores: Any, baseline: Any, confidence: float = 0.95) -> Estimate:
+    """The chance that a run of `scores` beats a run of `baseline` on one task. A tie is half."""
+    from scipy.stats import rankdata
+
+    ours, theirs = _tasks(scores), _tasks(baseline)
+    if len(ours) != len(theirs):
+        raise ValueError(f"scores has {len(ours)} tasks, and baseline has {len(theirs)}.")
+
+    def wins(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+        n, m = x.shape[-1], y.shape[-1]
+        ranks = rankdata(np.concatenate([x, y], -1), axis=-1)[..., :n]
+        return (ranks.sum(-1) - n * (n + 1) / 2) / (n * m)
+
+    def statistic(both: Samples) -> np.ndarray:
+        return np.mean(list(map(wins, both[: len(ours)], both[len(ours) :])), 0)
+
+    return _bootstrap(statistic, ours + theirs, confidence)
+
+
+def performance_profile(scores: Any, thresholds: Sequence[float], confidence: float = 0.95) -> Estimate:
+    """For each threshold, the share of runs that score above it."""
+
+    def statistic(tasks: Samples) -> np.ndarray:
+        shares = [np.stack([(x > level).mean(-1) for level in thresholds], -1) for x in tasks]
+        return np.mean(shares, 0)
+
+    return _bootstrap(statistic, _tasks(scores), confidence)
+
+
+def _tasks(scores: Any) -> Samples:
+    nested = len(scores) > 0 and np.ndim(next(iter(scores))) > 0
+    tasks = [np.asarray(x, float) for x in (scores if nested else [scores])]
+    if any(x.ndim != 1 or not x.size for x in tasks):
+        raise ValueError("scores must be a list of runs, or one for each task, and none empty.")
+    return [np.where(np.isfinite(x), x, -np.inf) for x in tasks]
+
+
+def _bootstrap(statistic: Callable[[Samples], Any], tasks: Samples, confidence: float) -> Estimate:
+    from scipy.special import ndtr, stdtrit
+
+    if not 0 < confidence < 1:
+        raise ValueError(f"confidence must be between 0 and 1, got {confidence}.")
+    value, sizes = statistic(tasks), [len(x) for x in tasks]
+    low = high = np.full(np.shape(value), np.nan)  # One run says nothing about the spread.
+    if (freedom := sum(sizes) - len(sizes)) > 0:
+        random, block = np.random.default_rng(0), int(np.clip(2**22 // sum(sizes), 1, RESAMPLES))
+        draws = [
+            statistic([random.choice(x, (block, len(x))) for x in tasks])
+            for _ in range(-(-RESAMPLES // block))
+        ]
+        # Plain percentiles are too narrow for few runs. Widen them as Student's t widens a normal.
+        tail = ndtr(np.sqrt(sum(sizes) / freedom) * stdtrit(freedom, (1 - confidence) / 2))
+        low, high = np.quantile(np.concatenate(draws), [tail, 1 - tail], axis=0, method="nearest")
+    numbers = [float(x) if np.ndim(x) == 0 else x for x in (value, low, high)]
+    return Estimate(numbers[0], numbers[1], numbers[2], sum(sizes), int(sum(np.isinf(x).sum() for x in tasks)))

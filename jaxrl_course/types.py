@@ -1,0 +1,67 @@
+"""The containers that pass between tasks, the rollout and agents."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Bool, Float
+
+Key = Array
+Tree = Any
+Scalar = Float[ArrayLike, ""]
+
+# Entries of a dictionary observation that the policy applies to its outputs.
+ACTION_MASK = "action_mask"
+REFERENCE_LOGITS = "reference_logits"
+
+# Entries of `TimeStep.info` that the engine reads.
+COST = "cost"
+UNSHAPED_REWARD = "unshaped_reward"
+FROM_POLICY = "from_policy"
+
+
+class TimeStep(NamedTuple):
+    """What one step of a task shows.
+
+    `obs` is the observation before any reset. `terminated` means that nothing follows. The
+    engine applies the time limit, so set `truncated` only to cut an episode for another reason.
+    Each scalar in `info` is summed over the episode and reported under its name.
+    """
+
+    obs: Tree
+    reward: Any
+    terminated: Any = False
+    truncated: Any = False
+    info: Mapping[str, Any] | None = None
+
+
+class Transition(NamedTuple):
+    """Steps of experience. A rollout's leading axes are (time, lane)."""
+
+    obs: Tree
+    action: Array  # [*batch] if discrete, else [*batch, size] with the bounds at -1 and 1
+    reward: Float[Array, "*batch"]
+    terminated: Bool[Array, "*batch"]
+    truncated: Bool[Array, "*batch"]  # never set together with `terminated`
+    next_obs: Tree  # the true last observation where an episode ends
+    output: Any = None  # [*batch, outputs]: what the acting network gave for `obs`
+    carry: Tree = None  # [*batch, ...]: the acting network's memory before `obs`
+    info: Any = None  # name -> [*batch]
+
+    @property
+    def done(self) -> Bool[Array, "*batch"]:
+        return self.terminated | self.truncated
+
+    def discount(self, gamma: Scalar) -> Float[Array, "*batch"]:
+        """The weight of the value of `next_obs`. A time limit leaves it at gamma."""
+        return jnp.where(self.terminated, 0.0, gamma)
+
+
+class Mean(NamedTuple):
+    """A metric that is averaged over `count` events, and missing where there are none."""
+
+    total: Scalar
+    count: Scalar
+
+
+Metrics = dict[str, Any]  # name -> a scalar or a Mean
