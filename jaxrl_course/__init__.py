@@ -1,32 +1,72 @@
-"""Reinforcement learning in JAX, compiled end to end. The names in `__all__` are public."""
+"""Reinforcement learning in JAX, compiled end to end.
+
+The names in `__all__` are public. Each is imported when it is first used.
+"""
 
 import importlib
 import sys
 from pathlib import Path
 from typing import Any
 
+_MODULES = ("planning", "plotting", "preferences", "stats", "stragglers")
 _HOMES = {
     "agent": "Agent Clock State",
+    "agents.a2c": "A2C IMPALA",
+    "agents.deep": "OnlineAgent",
     "agents.dqn": "DQN",
+    "agents.grpo": "GRPO",
     "agents.ppo": "PPO",
+    "agents.pqn": "PQN",
+    "agents.reinforce": "REINFORCE",
     "agents.sac": "SAC",
+    "agents.td3": "TD3",
+    "agents.trpo": "TRPO",
+    "envs.finite": "TableTask",
+    "envs.gridworld": "GridWorld",
+    "envs.shaping": "Bonus PotentialShaping",
     "envs.task": "Task",
+    "envs.wrappers": "Randomize StackObservations",
     "experiment.api": "load resume run train",
+    "experiment.loggers": "tensorboard",
+    "experiment.records": "check_task evaluate record replay_records",
     "experiment.result": "Result",
+    "experiment.compare": "compare",
+    "offline.dataset": "Dataset",
+    "offline.estimators": "evaluate_offline",
+    "offline.learners": "BC CQL IQL",
+    "offline.logs": "read_logs",
     "policy": "Policy",
+    "preferences.dpo": "DPO",
+    "preferences.reward_model": "RewardModel",
     "presets": "preset preset_steps",
     "registry": "make",
+    "rollout.collect": "collect",
     "spaces": "Box Discrete",
+    "tabular.bandits": "EpsilonGreedy GradientBandit Thompson UCB",
+    "tabular.heuristics": "Heuristic",
+    "tabular.monte_carlo": "MonteCarlo",
+    "tabular.q_learning": "DoubleQLearning DynaQ ExpectedSARSA QLearning",
+    "tabular.sarsa": "SARSA TD",
+    "tabular.tiles": "LinearSARSA",
     "types": "TimeStep",
 }
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names.split()}
-__all__ = list(_HOME_OF)
+__all__ = [*_HOME_OF, *_MODULES]  # pyright: ignore[reportUnsupportedDunderAll]
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOME_OF:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_HOME_OF[name]}"), name)
+    if name in _MODULES:
+        return importlib.import_module(f"{__name__}.{name}")
+    if name in _HOME_OF:
+        return getattr(importlib.import_module(f"{__name__}.{_HOME_OF[name]}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
-from jaxrl_course.backend import use_every_core
-use_every_core()
+
+def __dir__() -> list[str]:
+    return sorted(__all__)
+
+
+# CPU devices must be asked for before JAX starts, and a script's next import may start it. The
+# `jaxrl` command asks for itself, so that its help does not wait for JAX.
+if not (sys.argv and Path(sys.argv[0]).stem == "jaxrl"):
+    importlib.import_module(f"{__name__}.backend").use_every_core()

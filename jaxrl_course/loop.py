@@ -40,7 +40,23 @@ class Budget(NamedTuple):
 
     def row_ends(self, done: int) -> Int[np.ndarray, "rows"]:
         """The iterations finished by the end of each row, once `done` have run."""
-        return np.minimum(np.arange(1, -(-done // self.window) + 1, dtype=np.int64) * self.window, done)
+        return np.minimum(
+            np.arange(1, -(-done // self.window) + 1, dtype=np.int64) * self.window, done
+        )
+
+
+class Row(NamedTuple):
+    """The metrics of the window in progress."""
+
+    mean: Float[Array, "metrics"]
+    count: Float[Array, "metrics"]
+
+    def add(self, metrics: list[Any]) -> "Row":
+        """A running mean, which stays exact for longer than a sum would in float32."""
+        pairs = [x if isinstance(x, Mean) else Mean(x, 1) for x in metrics]
+        total, count = (jnp.stack([jnp.asarray(pair[i], float) for pair in pairs]) for i in (0, 1))
+        seen = self.count + count
+        return Row(self.mean + (total - count * self.mean) / jnp.maximum(seen, 1), seen)
 
 
 class Log(Node):
@@ -50,21 +66,6 @@ class Log(Node):
     mean: Float[Array, "rows metrics"]
     count: Float[Array, "rows metrics"]
     diverged_at: Int[Array, ""]  # the first iteration with a metric that is not finite, or -1
-
-    def record(self, metrics: Metrics, iteration: Int[Array, ""], window: Any) -> "Log":
-        pairs = [metrics[name] for name in self.names]
-        pairs = [pair if isinstance(pair, Mean) else Mean(pair, 1) for pair in pairs]
-        total, count = (jnp.stack([jnp.asarray(p[i], float) for p in pairs]) for i in (0, 1))
-        row = iteration // window
-        mean, seen = self.mean[row], self.count[row] + count
-        mean = mean + (total - count * mean) / jnp.maximum(seen, 1)
-        diverges = (self.diverged_at < 0) & ~jnp.isfinite(total).all()
-        return Log(
-            names=self.names,
-            mean=jax.lax.dynamic_update_index_in_dim(self.mean, mean, row, 0),
-            count=jax.lax.dynamic_update_index_in_dim(self.count, seen, row, 0),
-            diverged_at=jnp.where(diverges, iteration, self.diverged_at),
-        )
 
     def curves(self) -> dict[str, Float[Array, "rows"]]:
         """Each metric's means, NaN where a window saw none."""
@@ -82,7 +83,9 @@ def task_of_run(task: Task, key: Key) -> Task:
 
 
 @jax.jit(inline=True)
-def _iterate(agent: Agent, task: Task, state: State, key: Key, clock: Clock) -> tuple[State, Metrics]:
+def _iterate(
+    agent: Agent, task: Task, state: State, key: Key, clock: Clock
+) -> tuple[State, Metrics]:
     """Jitted only so that `begin` and `advance` share one trace."""
     after, metrics = agent.step(task, state, jax.random.fold_in(key, clock.iteration), clock)
     return cast_like(after, state), metrics
@@ -112,12 +115,34 @@ def advance(
         jnp.asarray(x, jnp.int32) for x in (*budget, start, stop)
     )
 
-    def body(iteration: Int[Array, ""], run: Run) -> Run:
-        clock = Clock(iteration, iterations, padding)
-        state, metrics = _iterate(agent, task, run.state, key, clock)
-        return Run(state, run.log.record(metrics, iteration, window))
+    names = run.log.names
 
-    return jax.lax.fori_loop(start, stop, body, run)
+    def iterate(
+        iteration: Int[Array, ""], carry: tuple[State, Row, Array]
+    ) -> tuple[State, Row, Array]:
+        state, row, diverged_at = carry
+        state, metrics = _iterate(agent, task, state, key, Clock(iteration, iterations, padding))
+        row = row.add([metrics[name] for name in names])
+        diverges = (diverged_at < 0) & ~jnp.isfinite(row.mean).all()
+        return state, row, jnp.where(diverges, iteration, diverged_at)
+
+    def fill_row(number: Int[Array, ""], carry: tuple[Run, Row]) -> tuple[Run, Row]:
+        """The log is only written here, never read, so XLA updates it in place."""
+        (state, log), row = carry
+        first = jnp.maximum(number * window, start)
+        last = first + jnp.minimum(window - first % window, stop - first)
+        state, row, diverged_at = jax.lax.fori_loop(
+            first, last, iterate, (state, row, log.diverged_at)
+        )
+        mean, count = (
+            jax.lax.dynamic_update_index_in_dim(table, values, number, 0)
+            for table, values in zip((log.mean, log.count), row, strict=True)
+        )
+        log = Log(names=names, mean=mean, count=count, diverged_at=diverged_at)
+        return Run(state, log), jax.tree.map(jnp.zeros_like, row)
+
+    begun = Row(run.log.mean[start // window], run.log.count[start // window])
+    return jax.lax.fori_loop(start // window, (stop - 1) // window + 1, fill_row, (run, begun))[0]
 
 
 def evaluate_policy(

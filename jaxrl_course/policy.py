@@ -10,7 +10,7 @@ from jax.core import Tracer
 from jaxtyping import Array, Float
 
 from jaxrl_course.networks.network import Network
-from jaxrl_course.node import Node, setting
+from jaxrl_course.node import UNIT, Node, checked, setting
 from jaxrl_course.ops import heads
 from jaxrl_course.spaces import Box, Discrete, Space
 from jaxrl_course.types import ACTION_MASK, REFERENCE_LOGITS, Key, Tree
@@ -89,6 +89,13 @@ class Policy(Node):
         """The logits, action values or Gaussian parameters, and the next carry."""
         output, carry = self.network(obs, carry)
         return constrain(output, obs), carry
+
+    def _with_epsilon(self, epsilon: float) -> "Policy":
+        if not isinstance(self.action_space, Discrete):
+            raise ValueError("epsilon is for policies with discrete actions.")
+        return self.replace(
+            head=heads.EpsilonGreedy(epsilon=checked("epsilon", epsilon, "float", UNIT))
+        )
 
     def _noise(self, key: Key, shape: tuple[int, ...]) -> Array:
         return self.head.noise(key, shape, action_count(self.action_space))

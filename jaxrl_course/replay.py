@@ -11,8 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from jaxrl_course.ops import sum_tree
-from jaxrl_course.ops import random
+from jaxrl_course.ops import random, sum_tree
 from jaxrl_course.ops.returns import n_step
 from jaxrl_course.ops.trees import pack, spread, take
 from jaxrl_course.types import Key, Scalar, Transition, Tree
@@ -49,7 +48,7 @@ def allocate(example: Transition, capacity: int, prioritized: bool = False) -> S
 
 
 def _packed(step: Transition) -> tuple[list[Array], Callable[[list[Array]], Transition]]:
-    return pack(step._replace(output=None, carry=None, info=None))
+    return pack(step.essentials())
 
 
 class Replay(NamedTuple):
@@ -92,7 +91,9 @@ class Replay(NamedTuple):
         window = spread(index)[None]
         if n_steps > 1:
             window = (window + jnp.arange(n_steps)[:, None] * self.lanes) % (self.rows * self.lanes)
-        steps = self.unpack([x.at[window].get(mode="promise_in_bounds") for x in self.storage.arrays])
+        steps = self.unpack(
+            [x.at[window].get(mode="promise_in_bounds") for x in self.storage.arrays]
+        )
         newest = window // self.lanes == self.iteration % self.rows
         reward, discount, last = n_step(steps.reward, steps.discount(gamma), steps.done | newest)
         next_obs = take(steps.next_obs, 0 if n_steps == 1 else (last, jnp.arange(len(index))))

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Float
 
+__all__ = ["Estimate", "iqm", "mean", "performance_profile", "probability_of_improvement"]
+
 RESAMPLES = 2000
 Samples = list[Float[np.ndarray, "... runs"]]
 
@@ -65,7 +67,9 @@ def probability_of_improvement(scores: Any, baseline: Any, confidence: float = 0
     return _bootstrap(statistic, ours + theirs, confidence)
 
 
-def performance_profile(scores: Any, thresholds: Sequence[float], confidence: float = 0.95) -> Estimate:
+def performance_profile(
+    scores: Any, thresholds: Sequence[float], confidence: float = 0.95
+) -> Estimate:
     """For each threshold, the share of runs that score above it."""
 
     def statistic(tasks: Samples) -> np.ndarray:
@@ -100,4 +104,6 @@ def _bootstrap(statistic: Callable[[Samples], Any], tasks: Samples, confidence: 
         tail = ndtr(np.sqrt(sum(sizes) / freedom) * stdtrit(freedom, (1 - confidence) / 2))
         low, high = np.quantile(np.concatenate(draws), [tail, 1 - tail], axis=0, method="nearest")
     numbers = [float(x) if np.ndim(x) == 0 else x for x in (value, low, high)]
-    return Estimate(numbers[0], numbers[1], numbers[2], sum(sizes), int(sum(np.isinf(x).sum() for x in tasks)))
+    return Estimate(
+        numbers[0], numbers[1], numbers[2], sum(sizes), int(sum(np.isinf(x).sum() for x in tasks))
+    )

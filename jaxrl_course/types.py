@@ -20,6 +20,13 @@ UNSHAPED_REWARD = "unshaped_reward"
 FROM_POLICY = "from_policy"
 
 
+def features(obs: Tree) -> Tree:
+    """An observation, or its space, without the entries that the policy applies itself."""
+    if not isinstance(obs, Mapping):
+        return obs
+    return {name: x for name, x in obs.items() if name not in (ACTION_MASK, REFERENCE_LOGITS)}
+
+
 class TimeStep(NamedTuple):
     """What one step of a task shows.
 
@@ -51,6 +58,10 @@ class Transition(NamedTuple):
     @property
     def done(self) -> Bool[Array, "*batch"]:
         return self.terminated | self.truncated
+
+    def essentials(self) -> "Transition":
+        """What a replay keeps."""
+        return self._replace(output=None, carry=None, info=None)
 
     def discount(self, gamma: Scalar) -> Float[Array, "*batch"]:
         """The weight of the value of `next_obs`. A time limit leaves it at gamma."""

@@ -21,6 +21,30 @@ def entropy_coef(default: float) -> Any:
     return setting(default, "Weight of the entropy bonus.", NON_NEGATIVE)
 
 
+def value_coef() -> Any:
+    return setting(0.5, "Weight of the critic's loss.", NON_NEGATIVE)
+
+
+def clip_range() -> Any:
+    return setting(0.2, "How far the probability ratio may leave 1.", POSITIVE)
+
+
+def rollout_length(default: int) -> Any:
+    return setting(default, "Steps in each environment for one iteration.", POSITIVE)
+
+
+def trace_lambda(default: float) -> Any:
+    return setting(default, "0 bootstraps after one step; 1 sums the whole rollout.", UNIT)
+
+
+def epochs(default: int) -> Any:
+    return setting(default, "Passes over each rollout.", POSITIVE)
+
+
+def minibatches(default: int) -> Any:
+    return setting(default, "Gradient steps in each pass.", POSITIVE)
+
+
 def stochastic_policy(agent: NeuralAgent, task: Task, params: Tree, normalizer: Tree) -> Any:
     """A softmax over discrete actions, or a Gaussian with a learned spread over continuous ones."""
     space = task.action_space
@@ -32,16 +56,10 @@ def stochastic_policy(agent: NeuralAgent, task: Task, params: Tree, normalizer: 
     return Policy(network=network, head=head, action_space=space)
 
 
-class ActorCritic(OnlineAgent):
+class TwoNetworks(OnlineAgent):
     """Separate networks for a stochastic policy and its state values."""
 
-    rollout_length: int = setting(64, "Steps in each environment for one iteration.", POSITIVE)
-    trace_lambda: float = setting(0.95, "The lambda of the advantage estimate.", UNIT)
     normalize_rewards: bool = True
-    max_grad_norm: float | None = 0.5
-
-    def steps_per_iteration(self, task: Task) -> int:
-        return self.num_envs * self.rollout_length
 
     def actor(self, task: Task, params: Tree, state: State) -> Any:
         return stochastic_policy(self, task, params["actor"], state.normalizer)
@@ -64,6 +82,17 @@ class ActorCritic(OnlineAgent):
             "critic": self.critic(task, blank.params, blank).init(critic_key),
         }
         return self.start(task, params, lane_key)
+
+
+class ActorCritic(TwoNetworks):
+    """Learns from fixed-length rollouts, with generalised advantage estimates."""
+
+    rollout_length: int = rollout_length(64)
+    trace_lambda: float = trace_lambda(0.95)
+    max_grad_norm: float | None = 0.5
+
+    def steps_per_iteration(self, task: Task) -> int:
+        return self.num_envs * self.rollout_length
 
     def advantages(
         self, steps: Transition, reward: Array, value: Array, next_value: Array

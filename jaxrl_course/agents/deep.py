@@ -12,15 +12,17 @@ from jaxrl_course.agent import Agent, Clock, State
 from jaxrl_course.envs.task import Task
 from jaxrl_course.networks.inputs import Inputs, update_normalizer
 from jaxrl_course.networks.modules import ACTIVATIONS, Model, Torso
-from jaxrl_course.networks.network import Neural
-from jaxrl_course.node import POSITIVE, UNIT, Rule, one_of, setting
+from jaxrl_course.networks.network import Network, Neural
+from jaxrl_course.node import FRACTION, POSITIVE, UNIT, Rule, one_of, setting
 from jaxrl_course.ops import optimizer
+from jaxrl_course.ops.heads import EpsilonGreedy
 from jaxrl_course.ops.moments import Moments
 from jaxrl_course.ops.random import fan_out
 from jaxrl_course.ops.returns import discounted_sum
 from jaxrl_course.policy import Policy
 from jaxrl_course.rollout.lanes import start_lanes
 from jaxrl_course.rollout.stream import stream
+from jaxrl_course.spaces import Discrete
 from jaxrl_course.types import Key, Metrics, Scalar, Transition, Tree
 
 _MODULE = Rule(lambda x: x is None or isinstance(x, nn.Module), "a Flax Linen module")
@@ -74,6 +76,18 @@ class NeuralAgent(Agent):
         return *optimizer.descend(params, moments, gradient, rate, self.max_grad_norm), extras
 
 
+def gamma() -> Any:
+    return setting(0.99, "Discount factor.", UNIT)
+
+
+def reward_scale() -> Any:
+    return setting(1.0, "Multiplies rewards for learning only.", POSITIVE)
+
+
+def normalize_observations() -> Any:
+    return setting(True, "By the mean and variance of those seen.")
+
+
 class RewardScaler(NamedTuple):
     moments: Moments  # of the discounted sum of past rewards
     running: Float[Array, "B"]
@@ -83,10 +97,10 @@ class OnlineAgent(NeuralAgent):
     """A neural agent that collects its own experience as a stream."""
 
     num_envs: int = setting(16, "Environments stepped in parallel by each run.", POSITIVE)
-    gamma: float = setting(0.99, "Discount factor.", UNIT)
-    normalize_observations: bool = setting(True, "By their running mean and variance.")
+    gamma: float = gamma()
+    normalize_observations: bool = normalize_observations()
     normalize_rewards: bool = setting(False, "By the running size of the discounted return.")
-    reward_scale: float = setting(1.0, "Multiplies rewards for learning only.", POSITIVE)
+    reward_scale: float = reward_scale()
 
     def start(self, task: Task, params: Tree, key: Key, **fields: Any) -> State:
         """The first state: `params` with Adam's state, fresh lanes and empty statistics."""
@@ -121,6 +135,28 @@ class OnlineAgent(NeuralAgent):
     def observe(self, state: State, steps: Transition) -> State:
         """Update the normaliser. On-policy agents do it last, to learn on what they acted on."""
         return state._replace(normalizer=update_normalizer(state.normalizer, steps.obs))
+
+
+class Exploring(OnlineAgent):
+    """An agent that is greedy in its action values, but for a falling share of random actions."""
+
+    epsilon_start: float = setting(1.0, "Exploration rate at first.", UNIT)
+    epsilon_end: float = setting(0.05, "Exploration rate at last.", UNIT)
+    exploration_fraction: float = setting(0.3, "Share of the run over which it falls.", FRACTION)
+
+    action_spaces: ClassVar[tuple[type, ...]] = (Discrete,)
+
+    def epsilon(self, clock: Clock) -> Array:
+        return linear_decay(self.epsilon_start, self.epsilon_end, self.exploration_fraction, clock)
+
+    def greedy(self, task: Task, values: Network) -> Policy:
+        head = EpsilonGreedy(epsilon=self.epsilon_end)
+        return Policy(network=values, head=head, action_space=task.action_space)
+
+
+def check_recurrent(agent: NeuralAgent, recurrent: bool) -> None:
+    if recurrent and (agent.network is not None or not agent.hidden):
+        raise ValueError("recurrent needs the default network, with at least one hidden layer.")
 
 
 def linear_decay(start: Scalar, end: Scalar, fraction: Scalar, clock: Clock) -> Array:

@@ -1,6 +1,6 @@
 """Deep Q-learning (Mnih et al., 2015), with its refinements as settings."""
 
-from typing import Any, ClassVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,18 +9,18 @@ from jaxtyping import Array, Float
 
 from jaxrl_course import replay
 from jaxrl_course.agent import Clock, State
-from jaxrl_course.agents.deep import linear_decay
+from jaxrl_course.agents.deep import Exploring, linear_decay
 from jaxrl_course.agents.off_policy import OffPolicy, tau
 from jaxrl_course.envs.task import Task
 from jaxrl_course.networks.network import Network, Neural
-from jaxrl_course.node import FRACTION, POSITIVE, UNIT, Rule, one_of, setting
+from jaxrl_course.node import POSITIVE, UNIT, Rule, one_of, setting
 from jaxrl_course.ops import distributional
-from jaxrl_course.ops.heads import EpsilonGreedy
+from jaxrl_course.ops.heads import EpsilonGreedy, HeldEpsilonGreedy
 from jaxrl_course.ops.losses import pick, polyak
+from jaxrl_course.ops.random import fan_out
 from jaxrl_course.ops.returns import td_target
 from jaxrl_course.policy import Policy, constrain
 from jaxrl_course.replay import Batch, Replay
-from jaxrl_course.spaces import Discrete
 from jaxrl_course.types import Key, Metrics, Tree
 
 
@@ -39,12 +39,10 @@ class ActionValues(Network):
         return self.mean(self.atoms(obs)[0]), carry
 
 
-class DQN(OffPolicy):
+class DQN(OffPolicy, Exploring):
     """Deep Q-learning. Double, dueling, n-step, prioritised and distributional combine freely."""
 
-    epsilon_start: float = setting(1.0, "Exploration rate at first.", UNIT)
-    epsilon_end: float = setting(0.05, "Exploration rate at last.", UNIT)
-    exploration_fraction: float = setting(0.3, "Share of the run over which it falls.", FRACTION)
+    exploration_hold: int = setting(1, "Steps for which a random action is kept.", POSITIVE)
     target_period: int = setting(256, "Environment steps between target updates.", POSITIVE)
     tau: float = tau(1.0)
     double: bool = setting(True, "The online network picks the target's action.")
@@ -58,8 +56,9 @@ class DQN(OffPolicy):
     atoms: int = setting(32, "Size of that distribution.", Rule(lambda n: n > 1, "at least 2"))
     value_min: float = setting(-10.0, "Lowest categorical atom, in scaled reward.")
     value_max: float = setting(10.0, "Highest categorical atom, in scaled reward.")
-
-    action_spaces: ClassVar[tuple[type, ...]] = (Discrete,)
+    gamma: float = 0.98
+    normalize_rewards: bool = True
+    learning_rate: float = 2e-3
 
     def validate(self) -> None:
         super().validate()
@@ -85,29 +84,30 @@ class DQN(OffPolicy):
         return ActionValues(inputs=atoms.inputs, atoms=atoms, support=support)
 
     def policy(self, task: Task, state: State) -> Policy:
-        network = self.values(task, state.params, state.normalizer)
-        head = EpsilonGreedy(epsilon=self.epsilon_end)
-        return Policy(network=network, head=head, action_space=task.action_space)
-
-    def epsilon(self, clock: Clock) -> Array:
-        return linear_decay(self.epsilon_start, self.epsilon_end, self.exploration_fraction, clock)
+        return self.greedy(task, self.values(task, state.params, state.normalizer))
 
     def explorer(self, task: Task, state: State, warming_up: Array, clock: Clock) -> Policy:
-        head = EpsilonGreedy(epsilon=jnp.where(warming_up, 1.0, self.epsilon(clock)))
+        epsilon = jnp.where(warming_up, 1.0, self.epsilon(clock))
+        head = HeldEpsilonGreedy(epsilon=epsilon, held=state.extra["noise"])
         return self.policy(task, state).replace(head=head)
 
     def init(self, task: Task, key: Key) -> State:
         network_key, lane_key = jax.random.split(key)
         params = self.values(task, None, None).atoms.init(network_key)
-        state = self.start(task, params, lane_key, target=params, extra=jnp.zeros((), jnp.int32))
+        noise = jnp.zeros((self.num_envs, task.action_space.n + 1))
+        extra = {"noise": noise, "since_target": jnp.zeros((), jnp.int32)}
+        state = self.start(task, params, lane_key, target=params, extra=extra)
         return self.with_replay(task, state, self.prioritized)
 
     def step(self, task: Task, state: State, key: Key, clock: Clock) -> tuple[State, Metrics]:
-        state, metrics = super().step(task, state, key, clock)
-        elapsed = state.extra + self.num_envs  # steps into the target's period
+        noise_key, key = fan_out(key, (2,))
+        noise = EpsilonGreedy().noise(noise_key, (self.num_envs,), task.action_space.n)
+        noise = jnp.where(clock.iteration % self.exploration_hold == 0, noise, state.extra["noise"])
+        elapsed = state.extra["since_target"] + self.num_envs
+        extra = {"noise": noise, "since_target": elapsed % self.target_period}
+        state, metrics = super().step(task, state._replace(extra=extra), key, clock)
         target = polyak(state.target, state.params, self.tau * (elapsed >= self.target_period))
-        state = state._replace(target=target, extra=elapsed % self.target_period)
-        return state, {**metrics, "epsilon": self.epsilon(clock)}
+        return state._replace(target=target), {**metrics, "epsilon": self.epsilon(clock)}
 
     def learn(
         self, task: Task, state: State, buffer: Replay, keys: Key, clock: Clock
@@ -117,12 +117,16 @@ class DQN(OffPolicy):
             index, weight = buffer.draw_uniform(keys[0], self.batch_size), 1.0
         else:
             correction = linear_decay(self.priority_correction, 1.0, 1.0, clock)
-            index, weight = replay.draw_prioritized(priorities, keys[0], self.batch_size, correction)
+            index, weight = replay.draw_prioritized(
+                priorities, keys[0], self.batch_size, correction
+            )
         batch = self.read(state, buffer, index)
         following = self.next_atoms(task, state, batch)
 
         def loss(params: Tree) -> tuple[Array, Tree]:
-            each, error, q = self.losses(self.values(task, params, state.normalizer), batch, following)
+            each, error, q = self.losses(
+                self.values(task, params, state.normalizer), batch, following
+            )
             total = (weight * each).mean()
             return total, (error, {"value_loss": total, "q_value": q.mean()})
 

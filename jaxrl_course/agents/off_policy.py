@@ -12,6 +12,7 @@ from jaxrl_course.agent import Clock, State
 from jaxrl_course.agents.deep import OnlineAgent
 from jaxrl_course.envs.task import Task
 from jaxrl_course.node import FRACTION, NON_NEGATIVE, POSITIVE, setting
+from jaxrl_course.ops.heads import Gaussian, WarmUp
 from jaxrl_course.ops.random import fan_out
 from jaxrl_course.ops.trees import cast_like, take
 from jaxrl_course.policy import Policy
@@ -19,6 +20,10 @@ from jaxrl_course.replay import Batch, Replay
 from jaxrl_course.rollout.lanes import step_lanes
 from jaxrl_course.spaces import Box
 from jaxrl_course.types import Key, Mean, Metrics, Tree
+
+
+def batch_size(default: int) -> Any:
+    return setting(default, "Transitions in one gradient step.", POSITIVE)
 
 
 def tau(default: float) -> Any:
@@ -32,9 +37,9 @@ def check_bounded(agent: object, task: Task) -> None:
 
 
 class OffPolicy(OnlineAgent):
-    """An agent with a replay buffer. A method gives `explorer` and `update`."""
+    """An agent with a replay buffer. A method gives `update`, or the whole of `learn`."""
 
-    batch_size: int = setting(128, "Transitions in one gradient step.", POSITIVE)
+    batch_size: int = batch_size(128)
     updates_per_step: int = setting(2, "Updates after each step of all environments.", POSITIVE)
     buffer_size: int = setting(51_200, "Transitions that each run keeps.", POSITIVE)
     warmup_steps: int = setting(1_024, "Random transitions before learning.", NON_NEGATIVE)
@@ -60,14 +65,19 @@ class OffPolicy(OnlineAgent):
             )
         if short := -self.buffer_size % self.num_envs:
             size = self.buffer_size + short
-            warnings.warn(f"buffer_size is rounded up to {size}, a multiple of num_envs.", stacklevel=2)
+            warnings.warn(
+                f"buffer_size is rounded up to {size}, a multiple of num_envs.", stacklevel=2
+            )
 
     def steps_per_iteration(self, task: Task) -> int:
         return self.num_envs
 
     def explorer(self, task: Task, state: State, warming_up: Array, clock: Clock) -> Policy:
         """The policy that collects."""
-        raise NotImplementedError
+        policy = self.policy(task, state)
+        if isinstance(policy.head, Gaussian):
+            return policy.replace(head=WarmUp(head=policy.head, active=warming_up))
+        return policy  # An untrained softmax is all but uniform.
 
     def update(
         self, task: Task, state: State, batch: Batch, key: Key, clock: Clock
@@ -118,5 +128,7 @@ class OffPolicy(OnlineAgent):
         totals = jax.tree.map(lambda x: jnp.zeros((), x.dtype), shapes)
         updates = jnp.where(clock.iteration + 1 >= warmup, self.updates_per_step, 0)
         state, totals = jax.lax.fori_loop(0, updates, repeat, (state, totals))
-        metrics |= {name: x if isinstance(x, Mean) else Mean(x, updates) for name, x in totals.items()}
+        metrics |= {
+            name: x if isinstance(x, Mean) else Mean(x, updates) for name, x in totals.items()
+        }
         return state._replace(replay=state.replay._replace(arrays=buffer.storage.arrays)), metrics

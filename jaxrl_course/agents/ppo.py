@@ -8,7 +8,15 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from jaxrl_course.agent import Clock, State
-from jaxrl_course.agents.actor_critic import ActorCritic, entropy_coef
+from jaxrl_course.agents.actor_critic import (
+    ActorCritic,
+    clip_range,
+    entropy_coef,
+    epochs,
+    minibatches,
+    value_coef,
+)
+from jaxrl_course.agents.deep import check_recurrent
 from jaxrl_course.envs.task import Task, step_shapes
 from jaxrl_course.networks.modules import Torso
 from jaxrl_course.node import NON_NEGATIVE, POSITIVE, setting
@@ -34,11 +42,11 @@ class Sample(NamedTuple):
 class PPO(ActorCritic):
     """Proximal policy optimisation, for discrete and continuous actions."""
 
-    epochs: int = setting(4, "Passes over each rollout.", POSITIVE)
-    minibatches: int = setting(4, "Gradient steps in each pass.", POSITIVE)
-    clip_range: float = setting(0.2, "How far the probability ratio may leave 1.", POSITIVE)
+    epochs: int = epochs(4)
+    minibatches: int = minibatches(4)
+    clip_range: float = clip_range()
     entropy_coef: float = entropy_coef(0.01)
-    value_coef: float = setting(0.5, "Weight of the critic's loss.", NON_NEGATIVE)
+    value_coef: float = value_coef()
     target_kl: float | None = setting(None, "End an iteration's updates past this KL.", POSITIVE)
     recurrent: bool = setting(False, "Give the actor and the critic a GRU.")
     cost_limit: float | None = setting(None, "Bound on the mean cost of an episode.", NON_NEGATIVE)
@@ -49,8 +57,7 @@ class PPO(ActorCritic):
     supports_memory: ClassVar[bool] = True
 
     def validate(self) -> None:
-        if self.recurrent and (self.network is not None or not self.hidden):
-            raise ValueError("recurrent needs the default network, with at least one hidden layer.")
+        check_recurrent(self, self.recurrent)
         check_minibatches(self.num_envs, self.rollout_length, self.minibatches, self.has_memory)
 
     def check(self, task: Task) -> None:
@@ -98,7 +105,9 @@ class PPO(ActorCritic):
             cost = self.scaled(state, steps.info[COST])
             cost_advantage = self.advantages(steps, cost, value[..., 1], next_value[..., 1])
             target = value + jnp.stack([advantage, cost_advantage], -1)
-            multiplier = extra["multiplier"].update(metrics[COST], self.cost_limit, self.multiplier_rate)
+            multiplier = extra["multiplier"].update(
+                metrics[COST], self.cost_limit, self.multiplier_rate
+            )
             advantage -= multiplier.value * cost_advantage
             extra["multiplier"], metrics["multiplier"] = multiplier, multiplier.value
 
@@ -128,7 +137,9 @@ class PPO(ActorCritic):
         ((params, moments), _), (metrics, applied) = scan_minibatches(
             update, first, data, key, self.epochs, self.minibatches, self.has_memory
         )
-        means: Metrics = {name: Mean((x * applied).sum(), applied.sum()) for name, x in metrics.items()}
+        means: Metrics = {
+            name: Mean((x * applied).sum(), applied.sum()) for name, x in metrics.items()
+        }
         if self.target_kl is not None:
             means["updates"] = applied.sum()
         return state._replace(params=params, optimizer=moments), means
@@ -136,7 +147,9 @@ class PPO(ActorCritic):
     def loss(self, task: Task, state: State, params: Tree, sample: Sample) -> tuple[Array, Metrics]:
         actor, critic = self.actor(task, params, state), self.critic(task, params, state)
         actor_carry, critic_carry = take(sample.carries, 0)
-        output = constrain(actor.network.unroll(sample.obs, actor_carry, sample.done)[0], sample.obs)
+        output = constrain(
+            actor.network.unroll(sample.obs, actor_carry, sample.done)[0], sample.obs
+        )
         value, _ = critic.unroll(sample.obs, critic_carry, sample.done)
 
         log_ratio = actor.head.log_prob(output, sample.action) - sample.log_prob

@@ -74,12 +74,6 @@ class SAC(OffPolicy):
     def policy(self, task: Task, state: State) -> Policy:
         return soft_policy(self, task, state.params["actor"], state.normalizer)
 
-    def explorer(self, task: Task, state: State, warming_up: Array, clock: Clock) -> Policy:
-        policy = self.policy(task, state)
-        if isinstance(policy.head, heads.Gaussian):
-            return policy.replace(head=heads.WarmUp(head=policy.head, active=warming_up))
-        return policy  # An untrained softmax is all but uniform.
-
     def init(self, task: Task, key: Key) -> State:
         actor_key, critic_key, lane_key = jax.random.split(key, 3)
         params = {

@@ -10,8 +10,8 @@ from jaxtyping import Array, Float
 
 from jaxrl_course.envs.task import Task
 from jaxrl_course.node import NON_NEGATIVE, POSITIVE, one_of, setting
+from jaxrl_course.ops import random, small
 from jaxrl_course.ops.losses import pick
-from jaxrl_course.ops import random
 from jaxrl_course.spaces import Discrete
 from jaxrl_course.types import Key, TimeStep
 
@@ -63,8 +63,8 @@ class Bandit(Task):
 
     def step(self, state: Float[Array, "arms"], action: Array, key: Key) -> tuple[Array, TimeStep]:
         draws = random.normal(key, (1 if self.drift is None else 1 + self.arms,))
-        mean = pick(state, action)
-        info = {"regret": state.max() - mean, "best_arm": mean == state.max()}
+        mean, best = pick(state, action), small.maximum(state)
+        info = {"regret": best - mean, "best_arm": mean == best}
         if self.drift is not None:
             state = state + self.drift * draws[1:]
         if self.distribution == "gaussian":

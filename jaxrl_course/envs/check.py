@@ -68,7 +68,9 @@ def _shapes(tree: Tree) -> str:
 
 def _same(name: str, tree: Tree, other_name: str, other: Tree) -> None:
     if _shapes(tree) != _shapes(other):
-        raise ValueError(f"{name} has shape {_shapes(tree)}, but {other_name} has {_shapes(other)}.")
+        raise ValueError(
+            f"{name} has shape {_shapes(tree)}, but {other_name} has {_shapes(other)}."
+        )
 
 
 def check_values(task: Task, episodes: int = 16, steps: int = 200) -> None:
@@ -83,7 +85,9 @@ def check_values(task: Task, episodes: int = 16, steps: int = 200) -> None:
         return jnp.where(mask, jax.random.uniform(key, (space.n,)), -1).argmax()
 
     def faults(obs: Tree, playing: jax.Array) -> dict[str, jax.Array]:
-        pairs = list(zip(jax.tree.leaves(task.observation_space), jax.tree.leaves(obs), strict=True))
+        pairs = list(
+            zip(jax.tree.leaves(task.observation_space), jax.tree.leaves(obs), strict=True)
+        )
         finite = jnp.array([jnp.isfinite(x).all() for _, x in pairs])
         inside = [(x >= 0) & (x < space.n) for space, x in pairs if isinstance(space, Discrete)]
         mask = obs.get(ACTION_MASK, True) if isinstance(obs, Mapping) else True
@@ -98,7 +102,10 @@ def check_values(task: Task, episodes: int = 16, steps: int = 200) -> None:
             state, obs, playing = carry
             state, step = step_task(task, state, act(obs, keys[0]), keys[1])
             going = playing & ~(step.terminated | step.truncated)
-            found = {**faults(step.obs, going), "a reward is NaN or infinite": ~jnp.isfinite(step.reward)}
+            found = {
+                **faults(step.obs, going),
+                "a reward is NaN or infinite": ~jnp.isfinite(step.reward),
+            }
             before = faults(obs, playing)
             found = {name: playing & (x | before.get(name, False)) for name, x in found.items()}
             return (state, cast_like(step.obs, obs), going), found

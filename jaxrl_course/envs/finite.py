@@ -51,7 +51,9 @@ class TableTask(Task):
         if len(shape) != 3 or shape[0] != shape[2] or not transitions.size:
             raise ValueError(f"transitions must have shape (states, actions, states), got {shape}.")
         if rewards.shape not in (shape[:2], shape):
-            raise ValueError(f"rewards must have shape {shape[:2]} or {shape}, got {rewards.shape}.")
+            raise ValueError(
+                f"rewards must have shape {shape[:2]} or {shape}, got {rewards.shape}."
+            )
         if not np.isfinite(rewards).all():
             raise ValueError("rewards must be finite.")
         start = np.arange(shape[0]) == 0 if self.start is None else self.start

@@ -50,7 +50,9 @@ class GymnaxTask(Task):
 
     def step(self, state: Tree, action: Array, key: Key) -> tuple[Tree, TimeStep]:
         if _is_plain(self.env):  # Skip the reset that `step` computes on every call.
-            obs, state, reward, terminated, info = self.env.step_env(key, state, action, self.params)
+            obs, state, reward, terminated, info = self.env.step_env(
+                key, state, action, self.params
+            )
             truncated = self.env.is_truncated(state, self.params)
         else:  # A wrapper's `step_env` would skip the wrapper.
             _, state, reward, terminated, truncated, info = self.env.step(

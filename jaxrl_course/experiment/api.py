@@ -38,7 +38,12 @@ def train(
     """
     experiment = Experiment.of(agent, task, steps, 1, None, 0, log_points)
     experiment.check()
-    agent, task, key, budget = experiment.agent, experiment.task, typed_key(key), experiment.budget(0)
+    agent, task, key, budget = (
+        experiment.agent,
+        experiment.task,
+        typed_key(key),
+        experiment.budget(0),
+    )
     ends = budget.row_ends(budget.iterations)
     run = loop.begin(agent, task, key, len(ends))
     state, log = loop.advance(agent, task, key, run, budget, 0, budget.iterations)
@@ -98,7 +103,12 @@ def run(
 
 
 def resume(
-    directory: Directory, *, agent: Any = None, task: Any = None, network: Any = None, **options: Any
+    directory: Directory,
+    *,
+    agent: Any = None,
+    task: Any = None,
+    network: Any = None,
+    **options: Any,
 ) -> Result:
     """Finish the experiment in a run folder.
 
@@ -119,7 +129,9 @@ def resume(
     )
 
 
-def load(directory: Directory, *, agent: Any = None, task: Any = None, network: Any = None) -> Result:
+def load(
+    directory: Directory, *, agent: Any = None, task: Any = None, network: Any = None
+) -> Result:
     """The `Result` in a run folder, finished or not.
 
     A folder stores no code, so pass in again any `agent`, `task` or `network` of your own.
@@ -130,14 +142,18 @@ def load(directory: Directory, *, agent: Any = None, task: Any = None, network: 
         if saved := checkpoint.restore(folder.series(number), ["run"]):
             outcomes.append(Outcome(experiment, runs, saved[0], saved[1]["run"]))
     if not outcomes:
-        raise ValueError(f"{folder.path} has no whole checkpoint. Resume it to train from the start.")
+        raise ValueError(
+            f"{folder.path} has no whole checkpoint. Resume it to train from the start."
+        )
     times = (folder.manifest.get(name, 0.0) for name in ("compile_seconds", "train_seconds"))
     return Result(experiment, outcomes, folder.manifest.get("backend", "unknown"), *times)
 
 
 def _warn_of_faults(result: Result) -> None:
     if count := int(result.diverged.sum()):
-        message = f"{count} of {len(result.diverged)} runs diverged; `result.runs` says at which step."
+        message = (
+            f"{count} of {len(result.diverged)} runs diverged; `result.runs` says at which step."
+        )
         warnings.warn(message, stacklevel=3)
     if any(np.any(o.arrays.get(LOG_MEAN + NO_VALID_ACTION, 0) > 0) for o in result._outcomes):
         warnings.warn(

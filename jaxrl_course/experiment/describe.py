@@ -15,17 +15,18 @@ from jaxrl_course.envs import gymnax_task
 from jaxrl_course.envs.gymnax_task import GymnaxTask
 from jaxrl_course.node import Node
 
+_STAND_IN = "offline.dataset:Logged"
+
 
 class NotStored(Exception):
     """The description names a class of the user's."""
 
 
 def _our_class(name: str) -> type[Node] | None:
-    for paths in (registry.TASKS.values(), (path for path, _ in registry.AGENTS.values())):
-        for path in paths:
-            if path.endswith(f":{name}"):
-                return registry.resolve(path)
-    found = getattr(jaxrl_course, name) if name in jaxrl_course.__all__ else None
+    for path in (*registry.TASKS.values(), *(x for x, _ in registry.AGENTS.values()), _STAND_IN):
+        if path.endswith(f":{name}"):
+            return registry.resolve(path)
+    found = getattr(jaxrl_course, name) if name in dir(jaxrl_course) else None
     return found if isinstance(found, type) and issubclass(found, Node) else None
 
 

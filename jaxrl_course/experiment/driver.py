@@ -137,7 +137,9 @@ class Driver:
                 latest = log.mean[:, seen[-1], column][log.count[:, seen[-1], column] > 0]
                 self.bar.set_postfix_str(f"return {np.median(latest):.4g}", refresh=False)
         self.bar.update(self._work(runs, done - start))
-        rows = slice(start // budget.window, None if done == budget.iterations else done // budget.window)
+        rows = slice(
+            start // budget.window, None if done == budget.iterations else done // budget.window
+        )
         if self.callback and rows.start != rows.stop:
             self.callback(Outcome(self.experiment, runs, done, log_arrays(log)).curves(rows))
 

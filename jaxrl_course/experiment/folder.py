@@ -25,7 +25,16 @@ FORMAT_VERSION = 1
 MANIFEST, INPUTS, CHECKPOINTS = "manifest.json", "inputs.npz", "checkpoints"
 RUNS, METRICS = "runs.csv", "metrics.csv"
 _IDENTITY = ("agent", "task", "steps", "seeds", "sweep", "eval_episodes", "log_points")
-_PACKAGES = ("jaxrl-course", "jax", "jaxlib", "flax", "optax", "gymnax", "orbax-checkpoint", "numpy")
+_PACKAGES = (
+    "jaxrl-course",
+    "jax",
+    "jaxlib",
+    "flax",
+    "optax",
+    "gymnax",
+    "orbax-checkpoint",
+    "numpy",
+)
 
 
 def versions() -> dict[str, str]:
@@ -76,7 +85,9 @@ class Folder:
         except NotStored as error:
             raise self._not_stored(error.args[0], given) from None
         except (KeyError, TypeError, zipfile.BadZipFile) as error:
-            raise ValueError(f"{self.path} has a damaged {MANIFEST} or {INPUTS}: {error}.") from error
+            raise ValueError(
+                f"{self.path} has a damaged {MANIFEST} or {INPUTS}: {error}."
+            ) from error
         return experiment
 
     def _not_stored(self, data: dict[str, Any], given: dict[str, Any]) -> ValueError:
@@ -125,7 +136,9 @@ class Folder:
     def _create(self, identity: dict[str, Any], arrays: Arrays, waves: Any) -> None:
         for name in (CHECKPOINTS, RUNS, METRICS):
             if (self.path / name).exists():
-                raise ValueError(f"{self.path} has {name} but no {MANIFEST}. Choose another directory.")
+                raise ValueError(
+                    f"{self.path} has {name} but no {MANIFEST}. Choose another directory."
+                )
         self.manifest = {
             "format_version": FORMAT_VERSION,
             "status": "running",
@@ -192,7 +205,9 @@ def _inert(cell: Any) -> Any:
 
 def _git_commit() -> str | None:
     try:
-        found = subprocess.run(["git", "rev-parse", "HEAD"], capture_output=True, text=True, check=True)
+        found = subprocess.run(
+            ["git", "rev-parse", "HEAD"], capture_output=True, text=True, check=True
+        )
     except (OSError, subprocess.CalledProcessError):
         return None
     return found.stdout.strip()

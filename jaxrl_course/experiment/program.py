@@ -93,7 +93,11 @@ class Layout:
         if RUN_AXIS in self.mesh.shape:
             split, whole = jax.P(RUN_AXIS), jax.P()
             on_device = jax.shard_map(
-                on_device, mesh=self.mesh, in_specs=(split, whole, whole), out_specs=split, check_vma=False
+                on_device,
+                mesh=self.mesh,
+                in_specs=(split, whole, whole),
+                out_specs=split,
+                check_vma=False,
             )
 
         def lifted(arguments: Arguments, own: Tree, *common: Any) -> Tree:
@@ -121,12 +125,19 @@ def program_for(experiment: Experiment, run: int, layout: Layout, arguments: Arg
     structure = jax.tree.structure(experiment.variant(run)[1:])
     leaves, tree = jax.tree.flatten(arguments)
     shapes = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding) for x in leaves)
-    return _compile(structure, tree, shapes, layout, experiment.log_points, experiment.eval_episodes)
+    return _compile(
+        structure, tree, shapes, layout, experiment.log_points, experiment.eval_episodes
+    )
 
 
 @functools.lru_cache(maxsize=32)
 def _compile(
-    structure: Any, tree: Any, shapes: tuple[Any, ...], layout: Layout, log_points: int, episodes: int
+    structure: Any,
+    tree: Any,
+    shapes: tuple[Any, ...],
+    layout: Layout,
+    log_points: int,
+    episodes: int,
 ) -> Program:
     arguments = jax.tree.unflatten(tree, shapes)
 
@@ -147,7 +158,9 @@ def _compile(
             lowered.out_info,
         )
         count = np.int32(0)
-        lowered = lower(loop.advance, run, loop.Budget(*[count] * 3), count, count, donate_argnums=1)
+        lowered = lower(
+            loop.advance, run, loop.Budget(*[count] * 3), count, count, donate_argnums=1
+        )
         second = pool.submit(lowered.compile)
         evaluate = functools.partial(loop.evaluate_state, episodes=episodes)
         third = lower(evaluate, run.state._replace(replay=None)).compile() if episodes else None

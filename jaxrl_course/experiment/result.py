@@ -68,11 +68,15 @@ class Result:
         """One row for each run: seed, swept settings, steps, evaluation and divergence."""
         import pandas as pd
 
-        table = pd.DataFrame(Outcome(self._experiment, range(self._experiment.size), 0, {}).labels())
+        table = pd.DataFrame(
+            Outcome(self._experiment, range(self._experiment.size), 0, {}).labels()
+        )
         table["steps"], table[RETURN] = self._steps, self.returns
         for name in sorted({k for o in self._outcomes for k in o.named(EVALUATION)} - {RETURN}):
             found = self._gather(lambda o, name=name: o.arrays.get(EVALUATION + name, np.nan))
-            table[f"metric.{name}" if name in table else name] = np.where(self.diverged, np.nan, found)
+            table[f"metric.{name}" if name in table else name] = np.where(
+                self.diverged, np.nan, found
+            )
         table["diverged"] = self.diverged
         table["diverged_at_step"] = pd.array(self._diverged_at, dtype="Int64")
         return table
@@ -114,7 +118,9 @@ class Result:
         table = self.summary()
         if "iqm" not in table:
             raise ValueError("No run has been evaluated, so no setting is best.")
-        winner = table.sort_values(["iqm", "diverged"], ascending=[False, True], kind="stable").index[0]
+        winner = table.sort_values(
+            ["iqm", "diverged"], ascending=[False, True], kind="stable"
+        ).index[0]
         return dict(self._experiment.variants[winner].values)  # pyright: ignore[reportCallIssue, reportArgumentType]
 
     def policy(self, run: int = 0) -> Policy:
@@ -161,6 +167,14 @@ class Result:
         """The names of the swept settings."""
         return list(self._experiment.sweep)
 
+    def settings(self, name: str = "") -> dict[str, range]:
+        """The runs of each sweep setting, by a label that starts with `name`."""
+        labelled = {}
+        for values, runs in self._by_setting():
+            words = [name, *(f"{setting}={value}" for setting, value in values.items())]
+            labelled[", ".join(filter(None, words))] = range(runs.start, runs.stop)
+        return labelled
+
     def __repr__(self) -> str:
         return f"{self._title()}\n{self.summary().to_string(index=False, float_format='{:.4g}'.format)}"
 
@@ -172,7 +186,9 @@ class Result:
 
     def _title(self) -> str:
         agent, task = type(self._experiment.agent).__name__, self._experiment.task.name
-        return f"{agent} on {task}, {self.steps:,} steps a run" + " (unfinished)" * (not self.finished)
+        return f"{agent} on {task}, {self.steps:,} steps a run" + " (unfinished)" * (
+            not self.finished
+        )
 
     def _by_setting(self) -> list[tuple[dict[str, Any], slice]]:
         count, variants = len(self._experiment.seeds), self._experiment.variants

@@ -43,7 +43,13 @@ class Experiment:
 
     @staticmethod
     def of(
-        agent: Any, task: Any, steps: Any, seeds: Any, sweep: Any, eval_episodes: Any, log_points: Any
+        agent: Any,
+        task: Any,
+        steps: Any,
+        seeds: Any,
+        sweep: Any,
+        eval_episodes: Any,
+        log_points: Any,
     ) -> "Experiment":
         """An experiment from arguments as a user gives them."""
         task = registry.make(task)

@@ -1,7 +1,6 @@
 """From a task's observations to a network's inputs."""
 
 import dataclasses
-from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -11,16 +10,9 @@ from jaxtyping import Array
 from jaxrl_course.networks.modules import is_image
 from jaxrl_course.ops.moments import Moments
 from jaxrl_course.spaces import Box, Discrete, Space
-from jaxrl_course.types import ACTION_MASK, REFERENCE_LOGITS, Tree
+from jaxrl_course.types import Tree, features
 
 Normalizer = tuple[Moments | None, ...]  # one entry for each array of the observation
-
-
-def features(obs: Tree) -> Tree:
-    """An observation, or its space, without the entries that the policy applies itself."""
-    if not isinstance(obs, Mapping):
-        return obs
-    return {name: x for name, x in obs.items() if name not in (ACTION_MASK, REFERENCE_LOGITS)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,10 +31,13 @@ class Inputs:
         """A batch of one observation."""
         return self.structure.unflatten([jnp.zeros((1, *space.shape)) for space in self.spaces])
 
+    def arrays(self, obs: Tree) -> list[Array]:
+        """The arrays of `obs`, in the order of `spaces`."""
+        return [jnp.asarray(x) for x in jax.tree.leaves(features(obs))]
+
     def batch_shape(self, obs: Tree) -> tuple[int, ...]:
         """The leading axes of `obs`, or a ValueError if it is not of this space."""
-        leaves = jax.tree.leaves(features(obs))
-        shapes, wanted = [jnp.shape(x) for x in leaves], [space.shape for space in self.spaces]
+        shapes, wanted = [x.shape for x in self.arrays(obs)], [space.shape for space in self.spaces]
         batch = shapes[0][: len(shapes[0]) - len(wanted[0])] if shapes else ()
         if shapes != [batch + shape for shape in wanted]:
             raise ValueError(f"obs must hold arrays of shapes {wanted}, got {shapes}.")
@@ -67,13 +62,14 @@ class Inputs:
                 return x / 255.0
             return x.astype(float) if moments is None else moments.normalize(x)
 
-        leaves = map(jnp.asarray, jax.tree.leaves(features(obs)))
         moments = normalizer or [None] * len(self.spaces)
-        return self.structure.unflatten(map(one, self.spaces, leaves, moments))
+        return self.structure.unflatten(map(one, self.spaces, self.arrays(obs), moments))
 
 
-def update_normalizer(normalizer: Normalizer | None, obs: Tree) -> Normalizer | None:
+def update_normalizer(
+    normalizer: Normalizer | None, obs: Tree, valid: Array | None = None
+) -> Normalizer | None:
     if normalizer is None:
         return None
     pairs = zip(normalizer, jax.tree.leaves(features(obs)), strict=True)
-    return tuple(None if moments is None else moments.update(x) for moments, x in pairs)
+    return tuple(None if moments is None else moments.update(x, valid) for moments, x in pairs)

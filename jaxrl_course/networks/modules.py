@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxrl_course.networks.convolution import convolve
-from jaxrl_course.ops.losses import dueling
 from jaxrl_course.ops import random
+from jaxrl_course.ops.losses import dueling
 from jaxrl_course.types import Key, Tree
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
@@ -148,4 +148,6 @@ class Model(nn.Module):
 
 def _takes_carry(module: nn.Module) -> bool:
     names = list(inspect.signature(module.__call__).parameters.items())
-    return len(names) > 1 and (names[1][1].default is inspect.Parameter.empty or names[1][0] == "carry")
+    return len(names) > 1 and (
+        names[1][1].default is inspect.Parameter.empty or names[1][0] == "carry"
+    )

@@ -43,11 +43,39 @@ class Network(Node):
 
         return jax.lax.scan(step, carry, (obs, done))[1]
 
-    def before_and_after(self, steps: Transition, carry: Tree) -> tuple[Array, Array, Tree]:
-        """Outputs at each step's `obs` and true `next_obs`, and the carry for the next rollout."""
-        output, carries = self.unroll(steps.obs, carry, steps.done)
-        carry = select(steps.done[-1], self.initial_carry(), take(carries, -1))
-        return output, self(steps.next_obs, carries)[0], carry
+    def before_and_after(
+        self, steps: Transition, carry: Tree, output: Array | None = None
+    ) -> tuple[Array, Array, Tree]:
+        """Outputs at each step's `obs` and true `next_obs`, and the carry for the next rollout.
+
+        `output` saves computing the first again. After a termination the second is arbitrary.
+        """
+        if output is None or self.recurrent:
+            output, carries = self.unroll(steps.obs, carry, steps.done)
+            if self.recurrent:
+                carry = select(steps.done[-1], self.initial_carry(), take(carries, -1))
+                return output, self(steps.next_obs, carries)[0], carry  # pyright: ignore[reportReturnType]
+        following = jax.lax.platform_dependent(
+            steps,
+            output,
+            cpu=self._after_by_reuse,
+            default=lambda steps, _: self(steps.next_obs)[0],
+        )
+        return output, following, carry  # pyright: ignore[reportReturnType]
+
+    def _after_by_reuse(self, steps: Transition, output: Array) -> Array:
+        """`next_obs` is the next step's `obs`, except in the last row and at a time limit."""
+        stale = steps.truncated.any(1).at[-1].set(True)
+
+        def refresh(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+            following, stale = carry
+            row = stale.argmax()
+            fresh, _ = self(take(steps.next_obs, row))
+            return following.at[row].set(fresh), stale.at[row].set(False)
+
+        return jax.lax.while_loop(lambda c: c[1].any(), refresh, (jnp.roll(output, -1, 0), stale))[
+            0
+        ]
 
 
 class Neural(Network):

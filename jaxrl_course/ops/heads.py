@@ -12,8 +12,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from jaxrl_course.node import Node
+from jaxrl_course.ops import random, small
 from jaxrl_course.ops.losses import pick
-from jaxrl_course.ops import random
 from jaxrl_course.types import Key
 
 # The output of a masked action. It is finite so that probability times logit is 0, not NaN.
@@ -47,7 +47,7 @@ class DiscreteHead(Head):
         raise NotImplementedError
 
     def mode(self, output: Output) -> Array:
-        return output.argmax(-1).astype(jnp.int32)
+        return small.argmax(output)
 
     def log_prob(self, output: Output, action: Array) -> PerSample:
         return pick(self.log_probs(output), action)
@@ -83,7 +83,7 @@ class EpsilonGreedy(DiscreteHead):
         return random.uniform(key, (*shape, actions + 1))
 
     def sample(self, output: Output, noise: Array) -> Array:
-        best = output == output.max(-1, keepdims=True)
+        best = output == small.maximum(output)[..., None]
         candidates = jnp.where(noise[..., :1] < self.epsilon, allowed(output), best)
         return self.mode(jnp.where(candidates, noise[..., 1:], -1.0))
 
@@ -91,11 +91,20 @@ class EpsilonGreedy(DiscreteHead):
         def uniform(among: Array) -> Array:
             return among / jnp.maximum(among.sum(-1, keepdims=True), 1)
 
-        best = output == output.max(-1, keepdims=True)
+        best = output == small.maximum(output)[..., None]
         return self.epsilon * uniform(allowed(output)) + (1 - self.epsilon) * uniform(best)
 
     def log_probs(self, output: Output) -> Output:
         return jnp.log(self.probs(output))
+
+
+class HeldEpsilonGreedy(EpsilonGreedy):
+    """Explores with noise drawn earlier, so that a random action lasts for several steps."""
+
+    held: Float[Array, "B A+1"]
+
+    def noise(self, key: Key, shape: tuple[int, ...], actions: int) -> Array:
+        return jnp.broadcast_to(self.held, (*shape, actions + 1))
 
 
 class Gaussian(Head):

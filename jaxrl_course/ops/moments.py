@@ -15,13 +15,15 @@ class Moments(NamedTuple):
     def empty(shape: tuple[int, ...] = ()) -> "Moments":
         return Moments(jnp.zeros(()), jnp.zeros(shape), jnp.ones(shape))
 
-    def update(self, x: Float[Array, "*batch_and_shape"]) -> "Moments":
-        """Merge in a batch, by Chan's parallel formula."""
+    def update(self, x: Float[Array, "*batch_and_shape"], valid: Array | None = None) -> "Moments":
+        """Merge in a batch, or its `valid` members, by Chan's parallel formula."""
         x = x.astype(self.mean.dtype).reshape(-1, *self.mean.shape)
-        count = self.count + float(len(x))
-        share, shift = float(len(x)) / count, x.mean(0) - self.mean
-        variance = self.variance + share * (x.var(0) - self.variance + (1 - share) * shift**2)
-        return Moments(count, self.mean + share * shift, variance)
+        where = None if valid is None else valid.reshape(-1, *[1] * self.mean.ndim)
+        added = float(len(x)) if valid is None else valid.sum()
+        share, shift = added / (self.count + added), x.mean(0, where=where) - self.mean
+        spread = x.var(0, where=where) + (1 - share) * shift**2
+        variance = (1 - share) * self.variance + share * spread
+        return Moments(self.count + added, self.mean + share * shift, variance)
 
     def normalize(self, x: Float[Array, "*batch_and_shape"]) -> Float[Array, "*batch_and_shape"]:
         return jnp.clip((x - self.mean) / jnp.sqrt(self.variance + 1e-8), -10.0, 10.0)

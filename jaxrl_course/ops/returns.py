@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from jaxrl_course.types import Scalar
+from jaxrl_course.types import Scalar, Transition
 
 
 def td_target(reward: Any, discount: Any, next_value: Any) -> Any:
@@ -30,6 +30,14 @@ def discounted_sum(
         return now, now
 
     return jax.lax.scan(back, jnp.zeros_like(x[0]), (x, decay), reverse=True)[1]
+
+
+def episode_returns(
+    steps: Transition, reward: Float[Array, "T E"], last_value: Any, gamma: Scalar
+) -> Float[Array, "T E"]:
+    """The return from each step of whole episodes. One cut by a time limit adds `last_value`."""
+    reward = td_target(reward, gamma * steps.truncated, last_value)
+    return discounted_sum(reward, gamma * ~steps.done)
 
 
 def gae(
@@ -85,10 +93,11 @@ def vtrace(
     next_value: Float[Array, "T *batch"],
     ratio: Float[Array, "T *batch"],
     trace_lambda: Scalar = 1.0,
-) -> tuple[Float[Array, "T *batch"], Float[Array, "T *batch"]]:
-    """V-trace value targets and policy advantages, ratios clipped at 1 (Espeholt et al., 2018)."""
+) -> Float[Array, "T *batch"]:
+    """V-trace targets minus `value`, with ratios clipped at 1 (Espeholt et al., 2018).
+
+    With both ratios clipped alike, the same sum is the policy gradient's advantage.
+    """
     weight = jnp.minimum(ratio, 1.0)
     error = weight * (td_target(reward, discount, next_value) - value)
-    correction = discounted_sum(error, discount * trace_lambda * weight * ~done)
-    # With this trace the policy's advantage, weight * (r + discount * target' - V), is the same sum.
-    return value + correction, correction
+    return discounted_sum(error, discount * trace_lambda * weight * ~done)

@@ -29,6 +29,12 @@ class Episodes(NamedTuple):
         """Which recorded steps happened."""
         return jnp.arange(len(self.steps.reward))[:, None] < self.totals[LENGTH]
 
+    @property
+    def last_obs(self) -> Tree:
+        """The observation on which each recorded episode ended."""
+        length = self.totals[LENGTH].astype(jnp.int32)
+        return take(self.steps.next_obs, (length - 1, jnp.arange(len(length))))
+
     def means(self) -> dict[str, Mean]:
         return {name: Mean(x.sum(), len(x)) for name, x in self.totals.items()}
 

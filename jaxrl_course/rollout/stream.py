@@ -13,19 +13,20 @@ from jaxrl_course.types import Key, Mean, Transition, Tree
 
 
 def stream(
-    task: Task, policy: Policy, lanes: Lanes, key: Key, length: int
+    task: Task, policy: Policy, lanes: Lanes, key: Key, length: int, explore: bool = True
 ) -> tuple[Lanes, Transition, dict[str, Mean]]:
-    """Take `length` exploring steps in every lane.
+    """Take `length` steps in every lane.
 
     Returns the lanes, the steps as (time, lane), and means over the episodes that ended.
     """
     shape = (length, len(lanes.time))
     # Random numbers and reset states cost far less in one call than inside the scan. Each step
     # has a reset state of its own, so every episode starts from an independent draw.
-    noise_key, step_key, reset_key = jax.random.split(key, 3)
+    noise_key, step_key, reset_key = fan_out(key, (3,))
     fresh = jax.vmap(jax.vmap(task.reset))(fan_out(reset_key, shape))
     fresh = cast_like(fresh, (lanes.state, lanes.obs))
-    drawn = spread((policy._noise(noise_key, shape), fan_out(step_key, shape), fresh), axis=1)
+    noise = policy._noise(noise_key, shape) if explore else None
+    drawn = spread((noise, fan_out(step_key, shape), fresh), axis=1)
 
     def step(lanes: Lanes, drawn: Tree) -> tuple[Lanes, tuple[Transition, dict[str, Array]]]:
         noise, keys, (state, obs) = drawn

@@ -1,0 +1,91 @@
+"""Parallelised Q-networks (Gallici et al., 2024): Q(lambda) with no replay and no target network."""
+
+from typing import ClassVar
+
+import flax.linen as nn
+import jax
+from jaxtyping import Array
+
+from jaxrl_course.agent import Clock, State
+from jaxrl_course.agents.actor_critic import epochs, minibatches, rollout_length, trace_lambda
+from jaxrl_course.agents.deep import Exploring, check_recurrent
+from jaxrl_course.envs.task import Task
+from jaxrl_course.networks.modules import Torso
+from jaxrl_course.networks.network import Neural
+from jaxrl_course.node import setting
+from jaxrl_course.ops.heads import EpsilonGreedy
+from jaxrl_course.ops.losses import pick
+from jaxrl_course.ops.returns import lambda_returns
+from jaxrl_course.ops.trees import take
+from jaxrl_course.policy import Policy, constrain
+from jaxrl_course.rollout.minibatches import check_minibatches, scan_minibatches
+from jaxrl_course.types import Key, Metrics, Tree
+
+
+class PQN(Exploring):
+    """Q-learning for many lanes. Layer normalisation keeps it stable."""
+
+    rollout_length: int = rollout_length(32)
+    epochs: int = epochs(4)
+    minibatches: int = minibatches(8)
+    trace_lambda: float = trace_lambda(0.8)
+    recurrent: bool = setting(False, "Give the network a GRU.")
+    num_envs: int = 32
+    activation: str = "relu"
+    normalize_rewards: bool = True
+    max_grad_norm: float | None = 10.0
+
+    supports_memory: ClassVar[bool] = True
+
+    def validate(self) -> None:
+        check_recurrent(self, self.recurrent)
+        check_minibatches(self.num_envs, self.rollout_length, self.minibatches, self.has_memory)
+
+    def steps_per_iteration(self, task: Task) -> int:
+        return self.num_envs * self.rollout_length
+
+    def torso(self) -> nn.Module:
+        return Torso(self.hidden, self.activation, layer_norm=True, recurrent=self.recurrent)
+
+    def values(self, task: Task, params: Tree, normalizer: Tree) -> Neural:
+        return self.build(task, params, normalizer, outputs=task.action_space.n, gain=0.1)
+
+    def policy(self, task: Task, state: State) -> Policy:
+        return self.greedy(task, self.values(task, state.params, state.normalizer))
+
+    def init(self, task: Task, key: Key) -> State:
+        network_key, lane_key = jax.random.split(key)
+        return self.start(task, self.values(task, None, None).init(network_key), lane_key)
+
+    def step(self, task: Task, state: State, key: Key, clock: Clock) -> tuple[State, Metrics]:
+        rollout_key, shuffle_key = jax.random.split(key)
+        policy = self.policy(task, state).replace(head=EpsilonGreedy(epsilon=self.epsilon(clock)))
+        state, steps, metrics = self.collect(task, state, policy, rollout_key, self.rollout_length)
+        next_q = policy.network.before_and_after(steps, take(steps.carry, 0), steps.output)[1]
+        next_value = constrain(next_q, steps.next_obs).max(-1)
+        reward, discount = self.scaled(state, steps.reward), steps.discount(self.gamma)
+        target = lambda_returns(reward, discount, steps.done, next_value, self.trace_lambda)
+
+        def update(carry: Tree, sample: Tree) -> tuple[Tree, Metrics]:
+            obs, action, done, memory, target = sample
+
+            def loss(params: Tree) -> tuple[Array, Metrics]:
+                network = self.values(task, params, state.normalizer)
+                q = pick(network.unroll(obs, take(memory, 0), done)[0], action)
+                total = 0.5 * ((q - target) ** 2).mean()
+                return total, {"value_loss": total, "q_value": q.mean()}
+
+            params, moments, metrics = self.descend(loss, carry[0], carry[1], clock)
+            return (params, moments), metrics
+
+        first, data = (
+            (state.params, state.optimizer),
+            (steps.obs, steps.action, steps.done, steps.carry, target),
+        )
+        (params, moments), learned = scan_minibatches(
+            update, first, data, shuffle_key, self.epochs, self.minibatches, self.has_memory
+        )
+        metrics |= {name: x.mean() for name, x in learned.items()} | {
+            "epsilon": self.epsilon(clock)
+        }
+        return self.observe(state._replace(params=params, optimizer=moments), steps), metrics

@@ -1,0 +1,82 @@
+"""REINFORCE (Williams, 1992): the policy gradient from whole episodes."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jaxrl_course.agent import Clock, State
+from jaxrl_course.agents.actor_critic import TwoNetworks, entropy_coef
+from jaxrl_course.envs.task import Task
+from jaxrl_course.networks.inputs import update_normalizer
+from jaxrl_course.node import POSITIVE, setting
+from jaxrl_course.ops.losses import masked_mean
+from jaxrl_course.ops.returns import episode_returns
+from jaxrl_course.rollout.budget import spend
+from jaxrl_course.rollout.episodes import Episodes, play_new
+from jaxrl_course.types import Key, Metrics, Tree
+
+
+class REINFORCE(TwoNetworks):
+    """Monte Carlo policy gradient.
+
+    A critic is trained with or without `baseline`, because an episode cut by the time limit needs
+    a value for what would have followed.
+    """
+
+    episodes: int = setting(16, "Episodes in one update.", POSITIVE)
+    baseline: bool = setting(True, "Subtract the critic's value from each return.")
+    entropy_coef: float = entropy_coef(0.01)
+    learning_rate: float = 5e-3
+
+    def steps_per_iteration(self, task: Task) -> int:
+        return self.episodes * task.max_steps_in_episode
+
+    def init(self, task: Task, key: Key) -> State:
+        return super().init(task, key)._replace(lanes=None, surplus=jnp.zeros((), jnp.int32))
+
+    def step(self, task: Task, state: State, key: Key, clock: Clock) -> tuple[State, Metrics]:
+        def learn(state: State, key: Key) -> tuple[State, Episodes, Metrics]:
+            episodes = self.play(task, state, key)
+            if (scaler := state.reward_scaler) is not None:
+                raw = episode_returns(episodes.steps, episodes.steps.reward, 0.0, self.gamma)
+                scaler = scaler._replace(moments=scaler.moments.update(raw, episodes.valid))
+                state = state._replace(reward_scaler=scaler)
+            params, moments, metrics = self.descend(
+                lambda params: self.loss(task, state, params, episodes),
+                state.params,
+                state.optimizer,
+                clock,
+            )
+            normalizer = update_normalizer(state.normalizer, episodes.steps.obs, episodes.valid)
+            return (
+                state._replace(params=params, optimizer=moments, normalizer=normalizer),
+                episodes,
+                metrics,
+            )
+
+        return spend(learn, state, key, clock, self.steps_per_iteration(task))
+
+    def play(self, task: Task, state: State, key: Key) -> Episodes:
+        policy = self.policy(task, state)
+        return play_new(task, policy, key, self.episodes, self.num_envs, explore=True, record=True)
+
+    def loss(
+        self, task: Task, state: State, params: Tree, episodes: Episodes
+    ) -> tuple[Float[Array, ""], Metrics]:
+        steps, valid = episodes.steps, episodes.valid
+        last_value = self.critic(task, state.params, state)(episodes.last_obs)[0][..., 0]
+        returns = episode_returns(steps, self.scaled(state, steps.reward), last_value, self.gamma)
+        actor = self.actor(task, params, state)
+        output, _ = actor.outputs(steps.obs)
+        value = self.critic(task, params, state)(steps.obs)[0][..., 0]
+        weight = returns - jax.lax.stop_gradient(value) if self.baseline else returns
+        score = jnp.where(valid, actor.head.log_prob(output, steps.action) * weight, 0.0)
+        entropy = actor.head.entropy(output)
+        # Divided by the episodes, not the steps: their number depends on the actions, and would bias it.
+        objective = (score + self.entropy_coef * entropy * valid).sum() / self.episodes
+        value_loss = 0.5 * masked_mean((value - returns) ** 2, valid)
+        return value_loss - objective, {
+            "policy_loss": -score.sum() / self.episodes,
+            "value_loss": value_loss,
+            "entropy": masked_mean(entropy, valid),
+        }

@@ -1,0 +1,1 @@
+"""Benchmarks that need no other library. Each returns a report of plain data."""

@@ -1,0 +1,83 @@
+"""Timing, memory and a description of the machine."""
+
+import platform
+import statistics
+import sys
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from jaxrl_course import backend
+from jaxrl_course.experiment import memory
+from jaxrl_course.experiment.api import run
+from jaxrl_course.experiment.folder import versions
+from jaxrl_course.experiment.program import Layout, program_for
+from jaxrl_course.experiment.result import Result
+from jaxrl_course.node import POSITIVE, checked
+
+
+def machine() -> dict[str, Any]:
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    models = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
+    return {
+        "backend": jax.default_backend(),
+        "devices": backend.describe_devices(),
+        "processor": models[0] if models else platform.processor(),
+        "cores": backend.cpu_cores(),
+        "versions": versions(),
+    }
+
+
+def report(rows: list[dict[str, Any]]) -> dict[str, Any]:
+    import resource  # Not on Windows, where only this report needs it.
+
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (
+        2**20 if sys.platform == "darwin" else 2**10
+    )
+    return {"machine": machine(), "process_peak_mib": peak, "rows": rows}
+
+
+def middle_and_spread(seconds: Sequence[float]) -> dict[str, float]:
+    """The median, and the range as a share of it."""
+    middle = statistics.median(seconds)
+    return {"seconds": middle, "spread": (max(seconds) - min(seconds)) / middle}
+
+
+def timed(function: Callable[[], Any]) -> tuple[float, Any]:
+    """Seconds until the device has finished, and the result."""
+    began = time.perf_counter()
+    result = jax.block_until_ready(function())
+    return time.perf_counter() - began, result
+
+
+def program_mib(compiled: Any) -> float:
+    """XLA's peak for one call on one device: arguments, results and temporary arrays."""
+    use = compiled.memory_analysis()
+    held = use.argument_size_in_bytes + use.output_size_in_bytes - use.alias_size_in_bytes
+    return (held + use.temp_size_in_bytes) / 2**20
+
+
+def training_mib(result: Result) -> float:
+    """The peak of the program that trained `result`, over all devices."""
+    experiment = result._experiment
+    runs = memory.plan(experiment)[0]
+    layout = Layout.of(experiment, runs[0], len(runs))
+    program = program_for(experiment, runs[0], layout, layout.arguments(experiment, runs))
+    return program_mib(program.advance) * layout.mesh.size
+
+
+def time_training(repeats: int, *args: Any, **options: Any) -> tuple[Result, dict[str, float]]:
+    """Call `run` several times. Only the first compiles."""
+    results = [
+        run(*args, progress=False, **options)
+        for _ in range(checked("repeats", repeats, "int", POSITIVE))
+    ]
+    return results[0], {
+        **middle_and_spread([result.train_seconds for result in results]),
+        "compile_seconds": results[0].compile_seconds,
+        "peak_mib": training_mib(results[0]),
+    }

@@ -1,0 +1,130 @@
+"""bench throughput, bench seeds and bench straggler."""
+
+from typing import Any
+
+from jaxrl_course.cli.shared import Arguments, add_plot, command, save_plot, show, table
+
+_WORKLOADS = [
+    "constant",
+    "uniform",
+    "geometric",
+    "log-normal",
+    "pareto",
+    "CartPole-v1",
+    "Breakout-MinAtar",
+]
+
+
+def register(commands: Any) -> None:
+    group = commands.add_parser("bench", help="Measure throughput, seeds a second, or stragglers.")
+    benchmarks = group.add_subparsers(required=True, metavar="BENCHMARK")
+    counts = {"type": int, "nargs": "+", "metavar": "N"}
+    parsers = [command(benchmarks, run.__name__, run) for run in (throughput, seeds, straggler)]
+    for parser in parsers:
+        parser.add_argument(
+            "--repeats", type=int, default=3, metavar="N", help="timings of each row"
+        )
+        add_plot(parser, "a picture of the results")
+
+    add = parsers[0].add_argument
+    add(
+        "--agents",
+        nargs="+",
+        default=["environment", "ppo", "dqn", "sac"],
+        help="`environment` is no agent",
+    )
+    add("--env", help="default CartPole-v1, or Pendulum-v1 for sac, td3 and ddpg")
+    add("--lanes", default=[1, 16, 256, 4096, 16384], **counts)
+    add("--seconds", type=float, default=0.5, metavar="S", help="aimed length of one timing")
+
+    add = parsers[1].add_argument
+    add("--agent", default="ppo")
+    add("--env", default="CartPole-v1")
+    add("--seeds", default=[1, 4, 16, 64, 256, 1024], **counts)
+    add("--steps", type=int, metavar="N", help="default: the preset's")
+    add("--solved", type=float, metavar="RETURN", help="default 475 for CartPole-v1")
+
+    add = parsers[2].add_argument
+    source = parsers[2].add_mutually_exclusive_group().add_argument
+    source("--durations", type=float, nargs="+", metavar="T", help="schedule these, in order")
+    source("--file", metavar="FILE", help="or those in a CSV or xlsx file")
+    add("--column", default="duration", help="of that file (default duration)")
+    add("--workers", type=int, default=4, metavar="N", help="default 4")
+    add(
+        "--measure",
+        type=float,
+        nargs="?",
+        const=2.0,
+        metavar="S",
+        help="also run real workers, for S seconds",
+    )
+    add(
+        "--workloads", nargs="+", default=_WORKLOADS, help="on the device: " + ", ".join(_WORKLOADS)
+    )
+    add("--lanes", default=[4, 32, 256, 4096], **counts)
+
+
+def _report(args: Arguments, report: dict[str, Any], figure: str, more: str = "") -> None:
+    from jaxrl_course.bench import figures
+
+    machine = report["machine"]
+    versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
+    footer = (
+        f"{machine['devices']}, {machine['processor']}, {machine['cores']} cores; {versions}.\n"
+        f"Seconds are medians of {args.repeats}, and spread is their range over the median. "
+        f"The process peaked at {report['process_peak_mib']:,.0f} MiB."
+    )
+    show(args, report, lambda: f"{table(report['rows'])}\n{more}{footer}")
+    save_plot(args.plot, lambda: getattr(figures, figure)(report["rows"]))
+
+
+def throughput(args: Arguments) -> None:
+    """Environment steps a second, alone and in training, as lanes grow."""
+    from jaxrl_course.bench.throughput import throughput
+
+    _report(
+        args,
+        throughput(args.agents, args.env, args.lanes, args.seconds, args.repeats),
+        "throughput",
+    )
+
+
+def seeds(args: Arguments) -> None:
+    """Seeds and solved seeds a second, as seeds grow."""
+    from jaxrl_course.bench.throughput import seeds
+
+    _report(
+        args,
+        seeds(args.agent, args.env, args.seeds, args.steps, args.solved, args.repeats),
+        "seeds",
+    )
+
+
+def straggler(args: Arguments) -> None:
+    """What waiting for the slowest rollout costs.
+
+    With durations it schedules them. Without, it times the three collectors on the device, and
+    real workers on the durations 1 1 2 8.
+    """
+    from jaxrl_course import plotting, stragglers
+    from jaxrl_course.bench import measure, straggler
+
+    given = stragglers.read_durations(args.file, args.column) if args.file else args.durations
+    durations = [1, 1, 2, 8] if given is None else given
+    host = straggler.on_host(
+        durations, args.workers, args.measure or (2.0 if given is None else None)
+    )
+    text = table([{"schedule": mode, **row} for mode, row in host.items()])
+    if given is None:
+        report = measure.report(straggler.on_device(args.workloads, args.lanes, args.repeats))
+        _report(
+            args, report | host, "collectors", f"\nReal workers, durations 1 1 2 8:\n{text}\n\n"
+        )
+    else:
+        show(args, host, lambda: text)
+        save_plot(
+            args.plot,
+            lambda: plotting.timelines(
+                {m: stragglers.schedule(given, args.workers, m) for m in host}
+            ),
+        )

@@ -1,0 +1,80 @@
+"""evaluate, render and compare: commands that read run folders."""
+
+from pathlib import Path
+from typing import Any
+
+import jaxrl_course as rl
+from jaxrl_course.cli.shared import (
+    Arguments,
+    add_plot,
+    command,
+    output_file,
+    save_plot,
+    show,
+    table,
+)
+
+
+def register(commands: Any) -> None:
+    parser = command(commands, "evaluate", evaluate)
+    parser.add_argument("directory", metavar="DIR")
+    parser.add_argument("--episodes", type=int, default=128, metavar="N", help="for each run")
+    parser = command(commands, "render", render, json=False)
+    add_policy(parser)
+    parser.add_argument("--seed", type=int, default=0, help="of the episode")
+    parser.add_argument("--out", type=output_file, metavar="FILE", help="default DIR/run-N.gif")
+    parser = command(commands, "compare", compare)
+    parser.add_argument("directories", nargs="+", metavar="DIR")
+    add_plot(parser, "learning curves and performance profiles")
+
+
+def add_policy(parser: Any) -> None:
+    parser.add_argument("directory", metavar="DIR", help="a run folder")
+    parser.add_argument(
+        "--run", dest="number", type=int, default=0, metavar="N", help="which of its runs"
+    )
+
+
+def policy_and_task(args: Arguments) -> tuple[Any, Any]:
+    result = rl.load(args.directory)
+    if not 0 <= args.number < len(result.returns):
+        raise ValueError(
+            f"--run must be between 0 and {len(result.returns) - 1}, got {args.number}."
+        )
+    return result.policy(args.number), result.task(args.number)
+
+
+def evaluate(args: Arguments) -> None:
+    """Evaluate the policies in a run folder."""
+    result = rl.load(args.directory)
+    runs = result.evaluate(args.episodes)
+    returns = runs["episode_return"].to_numpy()
+    data = {"steps": result.steps, "finished": result.finished, "returns": returns, "runs": runs}
+    note = (
+        "" if result.finished else "\nThe experiment is unfinished: these are its last checkpoints."
+    )
+    show(args, data, lambda: f"{table(runs)}\nInterquartile mean: {rl.stats.iqm(returns)}{note}")
+
+
+def render(args: Arguments) -> None:
+    """Write one episode of a trained policy as a GIF."""
+    path = args.out or Path(args.directory) / f"run-{args.number}.gif"
+    score = rl.plotting.render(*policy_and_task(args), path, args.seed)
+    print(f"Saved {path}: return {score:.4g}")
+
+
+def compare(args: Arguments) -> None:
+    """Compare run folders, with intervals. The first on each task is its baseline."""
+    results = {directory: rl.load(directory) for directory in args.directories}
+    rows = rl.compare(results)
+    show(args, {"rows": rows}, lambda: table(rows))
+
+    def draw() -> Any:
+        from jaxrl_course.plotting.style import panels
+
+        left, right = panels(1, 2)
+        if online := {name: x for name, x in results.items() if "episode_return" in x.curves}:
+            rl.plotting.learning_curves(online, ax=left)
+        return rl.plotting.performance_profiles(results, ax=right)
+
+    save_plot(args.plot, draw)

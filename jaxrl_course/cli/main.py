@@ -1,0 +1,41 @@
+"""The parser, and what happens to a user's mistake."""
+
+import argparse
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from jaxrl_course.cli import bench, folders, logs, train
+from jaxrl_course.cli.shared import Parser, start_jax
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = Parser(prog="jaxrl", description="Reinforcement learning in JAX, over many seeds.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for module in (train, folders, bench, logs):
+        module.register(commands)
+    return parser
+
+
+def _warn(message: Any, *_: Any, **__: Any) -> None:
+    print(f"jaxrl: warning: {message}", file=sys.stderr)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Exit status 2 is a user's mistake, 130 is Ctrl-C and 143 is SIGTERM."""
+    with warnings.catch_warnings():
+        warnings.showwarning = _warn
+        try:
+            args = _parser().parse_args(argv)
+            start_jax()
+            args.run(args)
+        except BrokenPipeError:  # The reader, such as `head`, has seen enough.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        except (ValueError, OSError) as error:
+            print(f"jaxrl: error: {error}", file=sys.stderr)
+            return 2
+        except KeyboardInterrupt:
+            return 130
+    return 0

@@ -1,0 +1,102 @@
+"""Arguments and output that several commands share."""
+
+import argparse
+import json
+import math
+import re
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NoReturn
+
+Arguments = argparse.Namespace
+
+
+class Parser(argparse.ArgumentParser):
+    """Reports a mistake in one line, and lets a command add flags once it sees its arguments."""
+
+    extend: Callable[[argparse.ArgumentParser, list[str]], None] | None = None
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(allow_abbrev=False, **options)
+        self._negative_number_matcher = re.compile(r"-\.?\d")  # so that -1e-3 is a value
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        if self.extend:
+            self.extend(self, args)
+        return super().parse_known_args(args, namespace)
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {message}. See --help.\n")
+
+
+def command(commands: Any, name: str, run: Callable[[Arguments], None], json: bool = True) -> Any:
+    """Add a command, described by the docstring of `run`."""
+    parser = commands.add_parser(
+        name, help=(run.__doc__ or "").split("\n")[0], description=run.__doc__
+    )
+    parser.set_defaults(run=run)
+    if json:
+        parser.add_argument(
+            "--json", action="store_true", help="print one JSON object and nothing else"
+        )
+    return parser
+
+
+def start_jax() -> None:
+    from jaxrl_course import backend
+
+    backend.use_every_core()
+    backend.use_compilation_cache()
+
+
+def output_file(text: str) -> Path:
+    """A path that can be written, checked before the work that it is for."""
+    path = Path(text)
+    if path.is_dir() or not path.parent.is_dir():
+        raise argparse.ArgumentTypeError(f"{text} must be a file in a folder that exists")
+    return path
+
+
+def add_plot(parser: argparse.ArgumentParser, what: str) -> None:
+    def picture(text: str) -> Path:
+        if Path(text).suffix.lower() not in (".png", ".svg", ".pdf", ".jpg"):
+            raise argparse.ArgumentTypeError(f"{text} must end in .png, .svg, .pdf or .jpg")
+        return output_file(text)
+
+    parser.add_argument("--plot", type=picture, metavar="FILE", help=f"save {what}")
+
+
+def save_plot(path: Path | None, draw: Callable[[], Any]) -> None:
+    if path is not None:
+        import matplotlib
+
+        matplotlib.use("agg")
+        draw().savefig(path, dpi=110)
+        print(f"Saved {path}", file=sys.stderr)
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "columns"):
+        value = value.to_dict("records")
+    elif hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, dict):
+        return {name: _plain(x) for name, x in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(x) for x in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def table(rows: Any) -> str:
+    import pandas as pd
+
+    def number(x: float) -> str:
+        return f"{x:,.0f}" if abs(x) >= 1000 else f"{x:.4g}"
+
+    return pd.DataFrame(rows).to_string(index=False, float_format=number, na_rep="-")
+
+
+def show(args: Arguments, data: dict[str, Any], text: Callable[[], str]) -> None:
+    """Print `data` as JSON, where a number that is not finite is null, or else the text."""
+    print(json.dumps(_plain(data)) if args.json else text())

@@ -1,0 +1,125 @@
+"""train, resume and list."""
+
+from typing import Any
+
+import jaxrl_course as rl
+from jaxrl_course.cli import settings
+from jaxrl_course.cli.shared import Arguments, add_plot, command, save_plot, show
+
+
+def register(commands: Any) -> None:
+    parser = command(commands, "train", train)
+    parser.add_argument("agent", metavar="AGENT", help="see `jaxrl list`")
+    parser.add_argument("env", metavar="ENV", help="see `jaxrl list`")
+    add_experiment(parser)
+    parser = command(commands, "resume", resume)
+    parser.add_argument("directory", metavar="DIR")
+    _add_host_options(parser)
+    command(commands, "list", list_names)
+
+
+def add_experiment(parser: Any) -> None:
+    parser.extend = settings.add_flags
+    add, many = parser.add_argument, {"type": settings.pair, "action": "append", "default": []}
+    add("--seeds", type=int, default=1, metavar="N", help="how many seeds (default 1)")
+    add("--first-seed", type=int, default=0, metavar="N", help="where they start (default 0)")
+    add("--steps", type=settings.value, metavar="N", help="for each run (default: the preset's)")
+    add("--sweep", metavar="NAME=A,B", help="try each value of an agent or task setting", **many)
+    add("--task", metavar="NAME=VALUE", help="set a parameter of the task", **many)
+    add("--out", metavar="DIR", help="write a run folder, or resume it")
+    add("--eval-episodes", type=int, default=128, metavar="N", help="for each final policy")
+    add("--log-points", type=int, default=100, metavar="N", help="rows of each learning curve")
+    _add_host_options(parser)
+
+
+def _add_host_options(parser: Any) -> None:
+    parser.add_argument(
+        "--checkpoint-seconds", type=float, default=60.0, metavar="S", help="default 60"
+    )
+    parser.add_argument("--tensorboard", metavar="DIR", help="also log there")
+    add_plot(parser, "the learning curves")
+
+
+def _host_options(args: Arguments) -> dict[str, Any]:
+    callback = rl.tensorboard(args.tensorboard) if args.tensorboard else None
+    return {"checkpoint_seconds": args.checkpoint_seconds, "callback": callback}
+
+
+def task_settings(args: Arguments) -> dict[str, Any]:
+    return {name: settings.value(text) for name, text in args.task}
+
+
+def train(args: Arguments) -> None:
+    """Train an agent on a task, starting from its preset.
+
+    Every setting of the agent is a flag: see `jaxrl train AGENT --help`.
+    """
+    run_experiment(args, rl.make(args.env, **task_settings(args)))
+
+
+def run_experiment(args: Arguments, task: Any, **objects: Any) -> None:
+    first = args.first_seed
+    result = rl.run(
+        rl.preset(args.agent, task, **settings.agent_settings(args), **objects),
+        task,
+        rl.preset_steps(args.agent, task) if args.steps is None else args.steps,
+        range(first, first + args.seeds) if first else args.seeds,
+        sweep=settings.sweep(args),
+        directory=args.out,
+        eval_episodes=args.eval_episodes,
+        log_points=args.log_points,
+        **_host_options(args),
+    )
+    _report(args, result)
+
+
+def resume(args: Arguments) -> None:
+    """Finish the experiment in a run folder."""
+    _report(args, rl.resume(args.directory, **_host_options(args)))
+
+
+def _report(args: Arguments, result: Any) -> None:
+    rate = len(result.returns) / result.train_seconds
+    data = {
+        "steps": result.steps,
+        "returns": result.returns,
+        "diverged": int(result.diverged.sum()),
+        "compile_seconds": result.compile_seconds,
+        "train_seconds": result.train_seconds,
+        "steps_per_second": rate * result.steps,
+        "seeds_per_second": rate,
+        "backend": result.backend,
+        "summary": result.summary(),
+    }
+    speed = (
+        f"Compiled in {result.compile_seconds:.1f} s, trained in {result.train_seconds:.1f} s on "
+        f"{result.backend}: {rate * result.steps:,.0f} steps/s, {rate:,.2f} seeds/s."
+    )
+    show(args, data, lambda: f"{result}\n{speed}")
+    has_returns = args.plot and "episode_return" in result.curves
+    save_plot(args.plot, result.plot if has_returns else lambda: rl.plotting.diagnostics(result))
+
+
+def list_names(args: Arguments) -> None:
+    """List the agents, their tuned presets and the tasks."""
+    import textwrap
+
+    from jaxrl_course import presets, registry
+
+    agents, tasks = [], registry.task_ids()
+    for name in registry.AGENTS:
+        spaces = registry.agent_class(name).action_spaces
+        actions = (
+            "both" if len(spaces) > 1 else "discrete" if rl.Discrete in spaces else "continuous"
+        )
+        agents.append(
+            {
+                "agent": name,
+                "actions": actions,
+                "presets": [t for a, t in presets.PRESETS if a == name],
+            }
+        )
+    lines = [f"{x['agent']:19}{x['actions']:12}{' '.join(x['presets'])}".rstrip() for x in agents]
+    listed = textwrap.fill(" ".join(tasks), 96, break_on_hyphens=False)
+    text = "\n".join([f"{'AGENT':19}{'ACTIONS':12}TUNED FOR", *lines, "", "TASKS", listed])
+    show(args, {"agents": agents, "tasks": tasks}, lambda: text)

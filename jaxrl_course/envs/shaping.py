@@ -1,0 +1,116 @@
+"""Reward shaping. Agents learn from the shaped reward; every reported return is the task's own."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax.core import Tracer
+from jaxtyping import Array
+
+from jaxrl_course.envs.finite import Tables, tables_of
+from jaxrl_course.envs.task import step_shapes
+from jaxrl_course.envs.wrappers import Wrapper
+from jaxrl_course.node import UNIT, setting
+from jaxrl_course.types import UNSHAPED_REWARD, Key, TimeStep, Tree
+
+
+def _shaped(step: TimeStep, extra: Array) -> TimeStep:
+    info = {UNSHAPED_REWARD: step.reward, **(step.info or {})}
+    info["shaping"] = info.get("shaping", 0.0) + extra
+    return step._replace(reward=step.reward + extra, info=info)
+
+
+class PotentialShaping(Wrapper):
+    """Adds gamma * potential(next) - potential(now), which leaves the best policy unchanged.
+
+    `potential` is a table over the states of a finite task, or else give `function`, which maps
+    an observation to a number. Use the agent's `gamma`. A terminal state has potential 0.
+    """
+
+    potential: Any = setting(None, kw_only=False)
+    function: Any = setting(None, static=True)
+    gamma: float = setting(0.99, "Discount factor.", UNIT)
+
+    def validate(self) -> None:
+        if callable(self.potential):
+            vars(self).update(function=self.potential, potential=None)
+        if (self.potential is None) == (self.function is None):
+            raise ValueError("potential must be a table over states, or a function of obs.")
+        if self.potential is not None and not isinstance(self.potential, Tracer):
+            table, states = np.asarray(self.potential, float).ravel(), _states(self)
+            if table.shape != (states,) or not np.isfinite(table).all():
+                raise ValueError(
+                    f"potential must hold {states} finite numbers, one for each state."
+                )
+            vars(self)["potential"] = table
+
+    def _at(self, obs: Tree) -> Array:
+        if self.function is not None:
+            return jnp.asarray(self.function(obs), float)
+        return jnp.asarray(self.potential)[self.observation_space.index(obs)]
+
+    def reset(self, key: Key) -> tuple[Tree, Tree]:
+        state, obs = self.task.reset(key)
+        return (state, self._at(obs)), obs
+
+    def step(self, state: Tree, action: Array, key: Key) -> tuple[Tree, TimeStep]:
+        inner, step = self.task.step(state[0], action, key)
+        after = jnp.where(step.terminated, 0.0, self._at(step.obs))
+        return (inner, after), _shaped(step, self.gamma * after - state[1])
+
+    def tables(self) -> Tables:
+        """The inner task's tables, with the shaped rewards."""
+        tables = tables_of(self.task)
+        potential = np.where(tables.terminal, 0.0, [self._at(obs) for obs in tables.observations])
+        return tables._replace(
+            rewards=tables.rewards + self.gamma * potential - potential[:, None, None]
+        )
+
+
+class Bonus(Wrapper):
+    """Pays `amount` on entering the state numbered `on`, or when `info[on]` is positive.
+
+    It is paid once an episode unless `repeatable`. A repeatable bonus can make a loop optimal.
+    """
+
+    amount: float = setting(1.0, "The bonus.", kw_only=False)
+    on: int | str = setting()
+    repeatable: bool = setting(False, "Pay every time, not only the first in an episode.")
+
+    def validate(self) -> None:
+        if isinstance(self.on, str):
+            if self.on not in (names := list(step_shapes(self.task)[1].info or ())):
+                raise ValueError(
+                    f"on must be a state or one of the task's measures {names}, got {self.on!r}."
+                )
+        elif not 0 <= self.on < _states(self):
+            raise ValueError(f"on must be a state below {_states(self)}, got {self.on}.")
+
+    def reset(self, key: Key) -> tuple[Tree, Tree]:
+        state, obs = self.task.reset(key)
+        return (state, jnp.array(False)), obs
+
+    def step(self, state: Tree, action: Array, key: Key) -> tuple[Tree, TimeStep]:
+        inner, step = self.task.step(state[0], action, key)
+        if isinstance(self.on, str):
+            happened = (step.info or {})[self.on] > 0
+        else:
+            happened = self.observation_space.index(step.obs) == self.on
+        paid = happened & (self.repeatable | ~state[1])
+        return (inner, state[1] | happened), _shaped(step, self.amount * paid)
+
+    def tables(self) -> Tables:
+        """The inner task's tables with the bonus, if it is repeatable and paid on a state."""
+        if not self.repeatable or isinstance(self.on, str):
+            raise ValueError(
+                "Only a repeatable bonus on a state has tables: others depend on more."
+            )
+        tables = tables_of(self.task)
+        bonus = self.amount * (np.arange(len(tables.start)) == self.on)
+        return tables._replace(rewards=tables.rewards + bonus)
+
+
+def _states(task: Wrapper) -> int:
+    if not hasattr(task.observation_space, "index"):
+        raise ValueError(f"{task.name} has no numbered states: its observations are not Discrete.")
+    return task.observation_space.n

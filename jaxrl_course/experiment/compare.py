@@ -1,0 +1,41 @@
+"""Several results side by side."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from jaxrl_course import stats
+from jaxrl_course.experiment.result import Result
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+def compare(results: Mapping[str, Result]) -> "pd.DataFrame":
+    """One row for each named result and sweep setting, with 95% bootstrap intervals.
+
+    `iqm` is the interquartile mean return. `beats_baseline` is the probability that a run beats
+    a run of the first row on the same task. A diverged run counts as worse than every other.
+    """
+    import pandas as pd
+
+    rows, baselines = [], {}
+    for name, result in results.items():
+        if np.isnan(result.returns[~result.diverged]).any():
+            raise ValueError(f"{name} has runs with no evaluation. If it is unfinished, resume it.")
+        for label, runs in result.settings(name).items():
+            scores, task = result.returns[runs], result.task(runs[0]).name
+            iqm = stats.iqm(scores)
+            row = {"name": label, "task": task, "runs": iqm.runs, "diverged": iqm.diverged}
+            row |= {"iqm": iqm.value, "low": iqm.low, "high": iqm.high}
+            if task in baselines:
+                chance = stats.probability_of_improvement(scores, baselines[task])
+                row |= {
+                    "beats_baseline": chance.value,
+                    "beats_low": chance.low,
+                    "beats_high": chance.high,
+                }
+            baselines.setdefault(task, scores)
+            rows.append(row)
+    return pd.DataFrame(rows)

@@ -1,0 +1,1 @@
+"""Learning and evaluating from logged episodes, with no new interaction."""

@@ -1,0 +1,155 @@
+"""Logged episodes, and their file. docs/formats.md describes it."""
+
+import json
+import os
+import zipfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Array
+
+from jaxrl_course.envs.task import Task
+from jaxrl_course.node import Node, setting
+from jaxrl_course.spaces import Box, Discrete
+from jaxrl_course.types import Key, TimeStep, Tree
+
+FORMAT_VERSION = 1
+STOP_REASONS = ("terminated", "truncated", "failed")
+_PER_STEP = ("obs", "action", "reward", "next_obs", "log_prob", "from_policy")
+_PER_EPISODE = ("length", "stop_reason", "seconds")
+
+
+class Dataset(Node):
+    """Episodes laid end to end. Make one with `record`, `read_logs` or `Dataset.load`."""
+
+    obs: Tree  # [steps, ...]: an array, or a dictionary of them
+    action: Any  # [steps, ...], in the task's units
+    reward: Any  # [steps]
+    next_obs: Tree  # [steps, ...]
+    log_prob: Any  # [steps]: of the action under the behaviour policy; NaN if unknown
+    from_policy: Any  # [steps]: the provenance mask; False where the policy did not choose
+    length: Any  # [episodes]
+    stop_reason: Any  # [episodes]: an index into ("terminated", "truncated", "failed")
+    seconds: Any  # [episodes]: wall time; NaN if unknown
+    notes: str = setting("[]", "The `sources`, as JSON.")
+
+    @property
+    def sources(self) -> list[dict[str, Any]]:
+        """Where each stretch of episodes came from: task, seed, versions and sampling settings."""
+        return json.loads(self.notes)
+
+    @property
+    def episode(self) -> np.ndarray:
+        """The episode of each step."""
+        return np.repeat(np.arange(len(self.length)), self.length)
+
+    @property
+    def returns(self) -> np.ndarray:
+        """The undiscounted reward of each episode."""
+        return np.bincount(self.episode, self.reward, len(self.length))
+
+    @property
+    def terminated(self) -> Array:
+        """Whether nothing follows each step. A truncated or failed episode still bootstraps."""
+        ends = jax.numpy.cumsum(self.length) - 1
+        return (
+            jax.numpy.zeros(len(self.reward), bool)
+            .at[ends]
+            .max((self.stop_reason == 0) & (self.length > 0))
+        )
+
+    def __repr__(self) -> str:
+        return f"Dataset({len(self.length):,} episodes, {len(self.reward):,} steps)"
+
+    @staticmethod
+    def concatenate(datasets: Sequence["Dataset"]) -> "Dataset":
+        """One dataset from several of the same task."""
+        if (
+            len({str(jax.tree.map(lambda x: x.shape[1:], (d.obs, d.action))) for d in datasets})
+            != 1
+        ):
+            raise ValueError("datasets must have observations and actions of the same shapes.")
+        fields = {
+            name: jax.tree.map(lambda *x: np.concatenate(x), *(getattr(d, name) for d in datasets))
+            for name in _PER_STEP + _PER_EPISODE
+        }
+        return Dataset(**fields, notes=json.dumps([x for d in datasets for x in d.sources]))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write an .npz file. An existing file is never overwritten."""
+        arrays = {"format_version": np.array(FORMAT_VERSION), "sources": np.array(self.notes)}
+        for name in _PER_STEP + _PER_EPISODE:
+            value = getattr(self, name)
+            parts = (
+                {f"{name}.{k}": x for k, x in value.items()}
+                if isinstance(value, dict)
+                else {name: value}
+            )
+            arrays |= parts
+        if not all(isinstance(x, np.ndarray) for x in arrays.values()):
+            raise ValueError(
+                "Only observations that are an array, or one dictionary of arrays, can be saved."
+            )
+        with Path(path).open("xb") as file:
+            try:
+                np.savez_compressed(file, allow_pickle=False, **arrays)
+            except BaseException:
+                Path(path).unlink()
+                raise
+
+    @staticmethod
+    def load(path: str | os.PathLike[str]) -> "Dataset":
+        """Read a file that `save` wrote."""
+        try:
+            with np.load(path, allow_pickle=False) as stored:
+                arrays = dict(stored)
+            version = int(arrays["format_version"])
+            if version <= FORMAT_VERSION:
+                fields = {name: _field(arrays, name) for name in _PER_STEP + _PER_EPISODE}
+                return Dataset(**fields, notes=str(arrays["sources"]))
+        except (zipfile.BadZipFile, KeyError, ValueError, EOFError, TypeError) as error:
+            raise ValueError(f"{path} is damaged, or is not a dataset of jaxrl-course.") from error
+        raise ValueError(
+            f"{path} has format version {version}, and this jaxrl-course reads up to version "
+            f"{FORMAT_VERSION}. Upgrade jaxrl-course to open it."
+        )
+
+    def stand_in(self) -> Task:
+        """A task with this data's spaces, for logs with no simulator. Train with `eval_episodes=0`."""
+        if isinstance(self.obs, dict):
+            raise ValueError("Dictionary observations need their own task.")
+        if self.action.dtype.kind in "iu":
+            return Logged(shape=self.obs.shape[1:], actions=int(self.action.max()) + 1)
+        bounds = {"low": self.action.min(0), "high": self.action.max(0)}
+        return Logged(
+            shape=self.obs.shape[1:], **{k: tuple(x.ravel().tolist()) for k, x in bounds.items()}
+        )
+
+
+def _field(arrays: dict[str, np.ndarray], name: str) -> Tree:
+    prefix = f"{name}."
+    return {k.removeprefix(prefix): x for k, x in arrays.items() if k.startswith(prefix)} or arrays[
+        name
+    ]
+
+
+class Logged(Task):
+    """Only the spaces of some logs. It has no dynamics, so every reward it gives is NaN."""
+
+    shape: tuple[int, ...] = ()
+    actions: int | None = None
+    low: tuple[float, ...] = ()
+    high: tuple[float, ...] = ()
+
+    @property
+    def action_space(self) -> Discrete | Box:
+        return Discrete(self.actions) if self.actions else Box(self.low, self.high)
+
+    def reset(self, key: Key) -> tuple[Tree, Array]:
+        return (), jax.numpy.zeros(self.shape)
+
+    def step(self, state: Tree, action: Array, key: Key) -> tuple[Tree, TimeStep]:
+        return (), TimeStep(jax.numpy.zeros(self.shape), np.nan, True)

@@ -1,0 +1,111 @@
+"""Fitted Q evaluation: a policy's action values, from logged steps alone."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxrl_course.networks.modules import Model, Torso
+from jaxrl_course.ops import optimizer, random
+from jaxrl_course.ops.losses import pick, polyak
+
+MOST_TABLE_STATES = 500
+_UPDATES = 3000
+
+
+class Steps(NamedTuple):
+    """Logged steps, with the evaluated policy's probabilities."""
+
+    obs: Float[np.ndarray, "N features"]
+    action: Int[np.ndarray, "N"]
+    reward: Float[np.ndarray, "N"]
+    discount: Float[np.ndarray, "N"]
+    next_obs: Float[np.ndarray, "N features"]
+    probs: Float[np.ndarray, "N A"]
+    next_probs: Float[np.ndarray, "N A"]
+    own: Bool[np.ndarray, "N"]
+
+
+class FittedQ:
+    """A table where observations repeat, and a small network where they do not."""
+
+    def __init__(self, steps: Steps, horizon: int) -> None:
+        self.steps, self.horizon = steps, horizon
+        _, states = np.unique(
+            np.concatenate([steps.obs, steps.next_obs]), axis=0, return_inverse=True
+        )
+        self.state, self.next_state = np.split(states.ravel(), 2)
+        self.shape = (int(states.max()) + 1, steps.probs.shape[1])
+        self.tabular = self.shape[0] <= min(MOST_TABLE_STATES, len(steps.obs))
+        self.pair = self.state * self.shape[1] + steps.action
+
+    def uncovered(self) -> float:
+        """The policy's mean probability of actions that were never logged in their state."""
+        seen = (
+            np.bincount(self.pair, minlength=self.shape[0] * self.shape[1]).reshape(self.shape) > 0
+        )
+        missing = (self.steps.probs * ~seen[self.state]).sum(-1)[self.steps.own]
+        return float(missing.mean()) if self.tabular and missing.size else 0.0
+
+    def fit(self, weights: Float[np.ndarray, "N"], seed: int = 0) -> Float[np.ndarray, "N A"]:
+        """Q at every logged observation, from the steps in proportion to `weights`."""
+        if self.tabular:
+            return self._table(weights)[self.state]
+        steps = self.steps
+        centre, spread, size = (
+            steps.obs.mean(0),
+            steps.obs.std(0) + 1e-6,
+            np.abs(steps.reward).max() * 10 + 1e-6,
+        )
+        scaled = steps._replace(
+            obs=(steps.obs - centre) / spread,
+            next_obs=(steps.next_obs - centre) / spread,
+            reward=steps.reward / size,
+        )
+        rows = np.random.default_rng(seed).choice(
+            len(weights), (_UPDATES, 256), p=weights / weights.sum()
+        )
+        return size * np.asarray(_network(scaled, rows, jax.random.key(seed)), float)
+
+    def _table(self, weights: Float[np.ndarray, "N"]) -> Float[np.ndarray, "S A"]:
+        """Backups in the model that the counts imply. A pair that was never logged is worth 0."""
+        from scipy.sparse import csr_array
+
+        steps, pairs = self.steps, self.shape[0] * self.shape[1]
+        share = weights / np.maximum(np.bincount(self.pair, weights, pairs), 1e-12)[self.pair]
+        reward = np.bincount(self.pair, share * steps.reward, pairs)
+        moves = csr_array(
+            (share * steps.discount, (self.pair, self.next_state)), (pairs, self.shape[0])
+        )
+        probs = np.zeros(self.shape)
+        probs[self.state], probs[self.next_state] = steps.probs, steps.next_probs
+        q = np.zeros(self.shape)
+        for _ in range(self.horizon):
+            q, before = (reward + moves @ (probs * q).sum(-1)).reshape(self.shape), q
+            if np.allclose(q, before, rtol=0, atol=1e-8):
+                break
+        return q
+
+
+@jax.jit
+def _network(steps: Any, rows: Int[Array, "updates batch"], key: Array) -> Float[Array, "N A"]:
+    model: Any = Model(Torso((64, 64), "relu"), steps.probs.shape[1], gain=0.1)
+    params = model.init(random.fan_out(key, ()), steps.obs[:1], ())
+
+    def update(carry: Any, drawn: Any) -> tuple[Any, None]:
+        params, moments, target = carry
+        batch, rate = jax.tree.map(lambda x: x[drawn[0]], steps), drawn[1]
+        following = (batch.next_probs * model.apply(target, batch.next_obs, ())[0]).sum(-1)
+        goal = batch.reward + batch.discount * following
+
+        def loss(params: Any) -> Array:
+            return ((pick(model.apply(params, batch.obs, ())[0], batch.action) - goal) ** 2).mean()
+
+        params, moments = optimizer.descend(params, moments, jax.grad(loss)(params), rate, None)
+        return (params, moments, polyak(target, params, 0.2)), None
+
+    rates = jnp.linspace(3e-3, 0, len(rows))
+    params = jax.lax.scan(update, (params, optimizer.init(params), params), (rows, rates))[0][0]
+    return model.apply(params, steps.obs, ())[0]

@@ -1,0 +1,28 @@
+"""Reductions over a short last axis, such as the actions.
+
+Written out column by column they fuse with their neighbours, where XLA's own are separate and
+slow to start. A longer axis takes the usual call.
+"""
+
+import functools
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+_SHORT = 12
+
+
+def maximum(x: Float[Array, "*batch A"]) -> Float[Array, "*batch"]:
+    if x.shape[-1] > _SHORT:
+        return x.max(-1)
+    return functools.reduce(jnp.maximum, (x[..., i] for i in range(x.shape[-1])))
+
+
+def argmax(x: Float[Array, "*batch A"]) -> Int[Array, "*batch"]:
+    """The first of the largest."""
+    if x.shape[-1] > _SHORT:
+        return x.argmax(-1).astype(jnp.int32)
+    best, index = x[..., 0], jnp.zeros(x.shape[:-1], jnp.int32)
+    for i in range(1, x.shape[-1]):
+        best, index = jnp.maximum(best, x[..., i]), jnp.where(x[..., i] > best, i, index)
+    return index

@@ -1,0 +1,25 @@
+"""Pictures. Each function returns a Matplotlib figure, and most draw on `ax` if it is given."""
+
+from jaxrl_course.plotting.animation import render
+from jaxrl_course.plotting.curves import diagnostics, learning_curves
+from jaxrl_course.plotting.grids import gridworld
+from jaxrl_course.plotting.scores import (
+    calibration,
+    performance_profiles,
+    reward_against_kl,
+    sweep_heatmap,
+)
+from jaxrl_course.plotting.workers import timelines, utilization
+
+__all__ = [
+    "calibration",
+    "diagnostics",
+    "gridworld",
+    "learning_curves",
+    "performance_profiles",
+    "render",
+    "reward_against_kl",
+    "sweep_heatmap",
+    "timelines",
+    "utilization",
+]

@@ -1,0 +1,93 @@
+"""Final scores: across a sweep, across runs, and against a reward model."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from jaxrl_course import stats
+from jaxrl_course.plotting.style import axes, legend, plain, series
+
+
+def sweep_heatmap(result: Any, *, ax: Any = None) -> Figure:
+    """The interquartile mean return of each point in a sweep over one or two settings."""
+    names = result.swept
+    if len(names) not in (1, 2):
+        raise ValueError(f"A heat map needs a sweep over one or two settings, got {len(names)}.")
+    table, ax = result.summary(), axes(ax)
+    ticks = [list(dict.fromkeys(map(plain, table[name]))) for name in names]
+    scores = table["iqm"].to_numpy(float).reshape(-1, len(ticks[-1]))
+    image = ax.imshow(np.ma.masked_invalid(scores), aspect="auto", origin="lower")
+    for ((row, column), score), diverged in zip(
+        np.ndenumerate(scores), table["diverged"], strict=True
+    ):
+        text = f"{score:.4g}" * bool(np.isfinite(score)) + f"\n{diverged} diverged" * bool(diverged)
+        dark = np.isfinite(score) and image.norm(score) < 0.6
+        ax.text(
+            column, row, text.strip(), ha="center", va="center", color="white" if dark else "black"
+        )
+    ax.set(xticks=range(len(ticks[-1])), xticklabels=ticks[-1], xlabel=plain(names[-1]), yticks=[])
+    if len(names) == 2:
+        ax.set(yticks=range(len(ticks[0])), yticklabels=ticks[0], ylabel=plain(names[0]))
+    ax.grid(False)
+    ax.figure.colorbar(image, ax=ax, label="interquartile mean return")
+    return ax.figure
+
+
+def performance_profiles(results: Any, *, ax: Any = None) -> Figure:
+    """For each return, the share of runs above it, in a 95% bootstrap band."""
+    ax, scores = (
+        axes(ax),
+        [(label, result.returns[runs]) for label, result, runs in series(results)],
+    )
+    every = np.concatenate([x for _, x in scores])
+    low, high = (
+        np.percentile(every[np.isfinite(every)], [0, 100]) if np.isfinite(every).any() else (0, 1)
+    )
+    margin = 0.03 * (high - low) or 1.0
+    levels = np.linspace(low - margin, high + margin, 120)
+    for label, returns in scores:
+        profile = stats.performance_profile(returns, levels.tolist())
+        (line,) = ax.step(levels, profile.value, label=label, where="mid")
+        ax.fill_between(
+            levels,
+            profile.low,
+            profile.high,
+            step="mid",
+            color=line.get_color(),
+            alpha=0.2,
+            linewidth=0,
+        )
+    ax.set(xlabel="final return", ylabel="share of runs above it", ylim=(-0.02, 1.02))
+    legend(ax)
+    return ax.figure
+
+
+def calibration(fit: Any, *, ax: Any = None) -> Figure:
+    """How often a reward model's favourite was chosen, against how sure it was."""
+    ax, chosen = axes(ax), np.asarray(fit.probabilities)
+    confidence, right = np.maximum(chosen, 1 - chosen), (np.sign(chosen - 0.5) + 1) / 2
+    bins = np.array_split(np.argsort(confidence), int(np.clip(len(chosen) // 25, 1, 10)))
+    sure, share = (np.array([x[rows].mean() for rows in bins]) for x in (confidence, right))
+    error = 1.96 * np.sqrt(sure * (1 - sure) / [len(rows) for rows in bins])
+    ax.plot([0.5, 1], [0.5, 1], "--", color="0.6", label="perfect calibration")
+    rows = "held-out" if fit.held_out_count else "fitted"
+    ax.errorbar(
+        sure, share, error, fmt="o-", capsize=3, label=f"{len(chosen):,} {rows} comparisons"
+    )
+    ax.set(xlabel="predicted probability of the favourite", ylabel="share in which it was chosen")
+    legend(ax)
+    return ax.figure
+
+
+def reward_against_kl(measures: Sequence[Mapping[str, float]], *, ax: Any = None) -> Figure:
+    """Learned and true reward against KL, from `preferences.measure_policy` of several policies."""
+    ax, points = axes(ax), sorted(measures, key=lambda point: point["kl"])
+    for name in ("learned_reward", "true_reward"):
+        ax.plot(
+            [p["kl"] for p in points], [p[name] for p in points], "o-", label=name.replace("_", " ")
+        )
+    ax.set(xlabel="KL from the reference policy (nats)", ylabel="gain over the reference")
+    legend(ax)
+    return ax.figure

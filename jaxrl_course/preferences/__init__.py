@@ -1,0 +1,24 @@
+"""Learning from comparisons: reward models, exact checks for RLHF, and tools for transcripts."""
+
+from jaxrl_course.preferences.files import read_comparisons, sample_file
+from jaxrl_course.preferences.reward_model import RewardFit, fit_reward_model
+from jaxrl_course.preferences.sequences import (
+    measure_policy,
+    optimal_probabilities,
+    sample_comparisons,
+    sequence_probabilities,
+)
+from jaxrl_course.preferences.turns import action_probability, branch
+
+__all__ = [
+    "RewardFit",
+    "action_probability",
+    "branch",
+    "fit_reward_model",
+    "measure_policy",
+    "optimal_probabilities",
+    "read_comparisons",
+    "sample_comparisons",
+    "sample_file",
+    "sequence_probabilities",
+]

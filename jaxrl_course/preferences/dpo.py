@@ -1,0 +1,77 @@
+"""Direct preference optimisation (Rafailov et al., 2023)."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from jaxrl_course.agent import Clock, State
+from jaxrl_course.agents.actor_critic import stochastic_policy
+from jaxrl_course.agents.deep import NeuralAgent
+from jaxrl_course.envs.task import Task
+from jaxrl_course.envs.tokens import Tokens
+from jaxrl_course.node import POSITIVE, setting
+from jaxrl_course.ops import optimizer, random
+from jaxrl_course.policy import Policy
+from jaxrl_course.preferences.sequences import draw_comparisons, log_probability
+from jaxrl_course.types import Key, Metrics, Tree
+
+
+class DPO(NeuralAgent):
+    """Fits a policy for Tokens-v0 straight to comparisons. `steps` counts gradient updates."""
+
+    chosen: Any = setting(None, "Preferred sequences, one a row; None draws synthetic pairs.")
+    rejected: Any = setting(None, "The sequences they were preferred to.")
+    pairs: int = setting(20_000, "Synthetic comparisons for each run, if none are given.", POSITIVE)
+    kl_coef: float = setting(0.5, "Penalty on KL to the task's reference.", POSITIVE)
+    batch_size: int = setting(128, "Comparisons in one gradient step.", POSITIVE)
+    learning_rate: float = 3e-3
+
+    def check(self, task: Task) -> None:
+        super().check(task)
+        if not isinstance(task, Tokens):
+            raise ValueError(f"DPO needs the task Tokens-v0, got {task.name}.")
+        if self.chosen is None and self.rejected is None:
+            return
+        shape, length = np.shape(self.chosen), task.max_steps_in_episode
+        if shape != np.shape(self.rejected) or shape[1:] != (length,) or not shape[0]:
+            raise ValueError(f"chosen and rejected must both have shape (comparisons, {length}).")
+        given = [x for x in (self.chosen, self.rejected) if isinstance(x, np.ndarray)]
+        if not all(np.isin(x, range(task.vocabulary)).all() for x in given):
+            raise ValueError(
+                f"chosen and rejected must hold tokens from 0 to {task.vocabulary - 1}."
+            )
+
+    def validate(self) -> None:
+        for name in ("chosen", "rejected"):
+            if isinstance(getattr(self, name), list | tuple):
+                vars(self)[name] = np.asarray(getattr(self, name))
+
+    def steps_per_iteration(self, task: Task) -> int:
+        return 1
+
+    def policy(self, task: Task, state: State) -> Policy:
+        return stochastic_policy(self, task, state.params, None)
+
+    def init(self, task: Any, key: Key) -> State:
+        network_key, pair_key = jax.random.split(key)
+        params = stochastic_policy(self, task, None, None).network.init(network_key)
+        drawn = draw_comparisons(task, pair_key, self.pairs) if self.chosen is None else None
+        return State(params, optimizer.init(params), replay=drawn)
+
+    def step(self, task: Any, state: State, key: Key, clock: Clock) -> tuple[State, Metrics]:
+        sides = state.replay or (self.chosen, self.rejected)
+        index = random.integers(key, (self.batch_size,), len(sides[0]))
+        pair = jnp.stack([jnp.asarray(side, jnp.int32)[index] for side in sides])
+        reference = log_probability(task, None, pair)
+
+        def loss(params: Tree) -> tuple[Array, Metrics]:
+            policy = self.policy(task, State(params))
+            reward = self.kl_coef * (log_probability(task, policy, pair) - reference)
+            total = -jax.nn.log_sigmoid(reward[0] - reward[1]).mean()
+            return total, {"policy_loss": total, "accuracy": (reward[0] > reward[1]).mean()}
+
+        params, moments, metrics = self.descend(loss, state.params, state.optimizer, clock)
+        return state._replace(params=params, optimizer=moments), metrics

@@ -1,0 +1,178 @@
+"""Bradley-Terry reward models: P(a is preferred to b) = sigmoid(reward(a) - reward(b))."""
+
+import dataclasses
+import itertools
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+from scipy.special import expit
+
+from jaxrl_course.node import NON_NEGATIVE, POSITIVE, Node, Rule, checked
+from jaxrl_course.ops import optimizer, random
+
+Rows = Float[np.ndarray, "N features"]
+
+# On the summed loss, for weights of standardised features: enough to keep separable data finite.
+PENALTY = 1e-3
+RESAMPLES = 400
+_MOST_REFITTED = 5_000
+
+
+class RewardModel(Node):
+    """A linear map with no intercept, or tanh layers before one. Call it on feature vectors."""
+
+    layers: Any  # (weights, bias) for each hidden layer, in the features' own units
+    weights: Any
+
+    def __call__(self, features: Float[Any, "*batch features"]) -> Float[Array, "*batch"]:
+        x = jnp.asarray(features, float)
+        for weights, bias in self.layers:
+            x = jnp.tanh(x @ weights + bias)
+        return x @ self.weights
+
+    def probability(self, first: Any, second: Any) -> Float[Array, "*batch"]:
+        """The chance that `first` is preferred to `second`."""
+        return jax.nn.sigmoid(self(first) - self(second))
+
+
+@dataclasses.dataclass(frozen=True)
+class RewardFit:
+    """A fitted model. `weights` and their 95% bootstrap `intervals` are empty for a neural one."""
+
+    model: RewardModel
+    weights: dict[str, float]
+    intervals: dict[str, tuple[float, float]]
+    train_count: int
+    held_out_count: int
+    held_out_accuracy: float | None  # None when nothing is held out
+    probabilities: np.ndarray  # of the chosen side: in the held-out rows, or else in all
+
+
+def fit_reward_model(
+    chosen: Any,
+    rejected: Any,
+    features: Sequence[str] | None = None,
+    *,
+    hidden: tuple[int, ...] = (),
+    test_fraction: float = 0.25,
+    seed: int = 0,
+) -> RewardFit:
+    """Fit to one comparison a row: linear, or with `hidden` layers. Whole rows are held out."""
+    chosen, rejected = np.asarray(chosen, float), np.asarray(rejected, float)
+    if chosen.ndim != 2 or chosen.shape != rejected.shape or not chosen.size:
+        shapes = f"{chosen.shape} and {rejected.shape}"
+        raise ValueError(f"chosen and rejected must both be (comparisons, features), got {shapes}.")
+    if not np.isfinite(chosen - rejected).all():
+        raise ValueError("chosen and rejected must be finite.")
+    names = [str(i) for i in range(chosen.shape[1])] if features is None else list(features)
+    if len(names) != chosen.shape[1]:
+        raise ValueError(f"features has {len(names)} names for {chosen.shape[1]} columns.")
+    hidden = checked("hidden", hidden, "tuple[int, ...]", POSITIVE)
+    share = Rule(lambda x: 0 <= x < 1, "at least 0 and below 1")
+    fraction = checked("test_fraction", test_fraction, "float", share)
+    generator = np.random.default_rng(checked("seed", seed, "int", NON_NEGATIVE))
+    test, train = np.split(
+        generator.permutation(len(chosen)), [int(np.ceil(fraction * len(chosen)))]
+    )
+    if not len(train):
+        raise ValueError(
+            f"test_fraction {fraction} leaves none of the {len(chosen)} comparisons to fit."
+        )
+
+    weights, intervals = {}, {}
+    if hidden:
+        model = _fit_neural(chosen[train], rejected[train], hidden, seed)
+    else:
+        point, low, high = _fit_linear((chosen - rejected)[train], generator)
+        model = RewardModel(layers=(), weights=point)
+        weights = dict(zip(names, point.tolist(), strict=True))
+        intervals = dict(zip(names, zip(low.tolist(), high.tolist(), strict=True), strict=True))
+    shown = test if len(test) else train
+    if hidden:
+        margin = np.asarray(model(chosen[shown]) - model(rejected[shown]), float)
+    else:
+        margin = (chosen - rejected)[shown] @ model.weights
+    accuracy = (
+        float((np.sign(margin).mean() + 1) / 2) if len(test) else None
+    )  # A tie is half right.
+    return RewardFit(model, weights, intervals, len(train), len(test), accuracy, expit(margin))
+
+
+def _newton(x: Rows, counts: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The penalised maximum likelihood, and the curvature there."""
+
+    def loss(weights: np.ndarray) -> float:
+        return counts @ np.logaddexp(0, -x @ weights) + PENALTY * weights @ weights / 2
+
+    best = loss(weights)
+    while True:
+        wrong = expit(-x @ weights)
+        curvature = (x.T * (counts * wrong * (1 - wrong))) @ x + PENALTY * np.eye(len(weights))
+        step = np.linalg.solve(curvature, (counts * wrong) @ x - PENALTY * weights)
+        while np.abs(step).max() > 1e-7 and (tried := loss(weights + step)) >= best:
+            step /= 2
+        if np.abs(step).max() <= 1e-7:
+            return weights, curvature
+        weights, best = weights + step, tried  # pyright: ignore[reportPossiblyUnboundVariable]
+
+
+def _fit_linear(difference: Rows, generator: np.random.Generator) -> np.ndarray:
+    """The weights, and the two ends of their intervals."""
+    scale = np.sqrt((difference**2).mean(0))
+    x, count = difference / np.where(scale > 0, scale, 1), len(difference)
+    weights, curvature = _newton(x, np.ones(count), np.zeros(x.shape[1]))
+    margin = x @ weights
+    if (margin >= 0).all() and margin.any():
+        warnings.warn(
+            "The comparisons are perfectly separable. The weights point the right way, but their "
+            "size and intervals come from the penalty, not from the data.",
+            stacklevel=3,
+        )
+    if count <= _MOST_REFITTED:
+        resamples = generator.multinomial(count, np.full(count, 1 / count), RESAMPLES)
+        draws = np.stack([_newton(x, counts, weights)[0] for counts in resamples])
+    else:  # The fit is so near quadratic that one Newton step, on random blocks of rows, will do.
+        edges = np.linspace(0, count, _MOST_REFITTED, endpoint=False).astype(int)
+        pull = np.add.reduceat(x * expit(-margin)[:, None], edges)
+        resamples = generator.multinomial(len(pull), np.full(len(pull), 1 / len(pull)), RESAMPLES)
+        draws = weights + np.linalg.solve(curvature, ((resamples - 1) @ pull).T).T
+    ends = np.quantile(draws, [0.025, 0.975], axis=0)
+    return np.vstack([weights, ends]) / np.where(scale > 0, scale, 1)
+
+
+def _fit_neural(chosen: Rows, rejected: Rows, hidden: tuple[int, ...], seed: int) -> RewardModel:
+    both = np.stack([chosen, rejected])
+    centre, scale = both.mean((0, 1)), both.std((0, 1))
+    scale = np.where(scale > 0, scale, 1)
+    updates = int(np.clip(len(chosen) * 30 // 256, 200, 6000))  # about 30 passes
+    model = _train(jnp.asarray((both - centre) / scale), jax.random.key(seed), hidden, updates)
+    (weights, bias), *later = jax.tree.map(np.asarray, model.layers)
+    first = (weights / scale[:, None], bias - centre / scale @ weights)
+    return RewardModel(layers=(first, *later), weights=np.asarray(model.weights))
+
+
+@jax.jit(static_argnames="hidden")
+def _train(
+    both: Float[Array, "2 N features"], key: Array, hidden: tuple[int, ...], updates: int
+) -> RewardModel:
+    key, *keys = jax.random.split(key, 1 + len(hidden))
+    shapes = itertools.pairwise((both.shape[-1], *hidden))
+    layers = [
+        (random.normal(k, s) / s[0] ** 0.5, jnp.zeros(s[1]))
+        for k, s in zip(keys, shapes, strict=True)
+    ]
+    model = RewardModel(layers=tuple(layers), weights=jnp.zeros(hidden[-1]))
+
+    def update(i: Array, carry: Any) -> Any:
+        batch = both[:, random.integers(jax.random.fold_in(key, i), (256,), both.shape[1])]
+        gradient = jax.grad(lambda m: -jax.nn.log_sigmoid(m(batch[0]) - m(batch[1])).mean())(
+            carry[0]
+        )
+        return optimizer.descend(carry[0], carry[1], gradient, 1e-2 * (1 - i / updates), None)
+
+    return jax.lax.fori_loop(0, updates, update, (model, optimizer.init(model)))[0]

@@ -1,0 +1,83 @@
+"""Comparisons from a token task's hidden reward, and exact answers by listing every sequence."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+from scipy.special import softmax
+
+from jaxrl_course.envs.tokens import Sequences, Tokens
+from jaxrl_course.node import POSITIVE, checked
+from jaxrl_course.ops.heads import Categorical
+from jaxrl_course.policy import Policy
+from jaxrl_course.types import REFERENCE_LOGITS, Key
+
+MOST_SEQUENCES = 200_000
+
+
+def log_probability(
+    task: Tokens, policy: Policy | None, tokens: Sequences
+) -> Float[Array, "*batch"]:
+    """Of whole sequences, under a policy or, for None, the reference."""
+    obs = task.prefixes(tokens)
+    logits = obs[REFERENCE_LOGITS] if policy is None else policy.outputs(obs)[0]
+    return Categorical().log_prob(logits, tokens).sum(-1)
+
+
+def draw_comparisons(task: Tokens, key: Key, count: int) -> tuple[Sequences, Sequences]:
+    label_key, *keys = jax.random.split(key, 1 + task.max_steps_in_episode)
+    pair = jnp.full((2, count, task.max_steps_in_episode), -1)
+    for position, key in enumerate(keys):
+        token = jax.random.categorical(key, task.observe(pair)[REFERENCE_LOGITS])
+        pair = pair.at[..., position].set(token)
+    reward = task.true_reward(pair)
+    first_wins = jax.random.bernoulli(label_key, jax.nn.sigmoid(reward[0] - reward[1]))[:, None]
+    return jnp.where(first_wins, pair[0], pair[1]), jnp.where(first_wins, pair[1], pair[0])
+
+
+def sample_comparisons(task: Tokens, count: int, seed: int = 0) -> tuple[np.ndarray, np.ndarray]:
+    """Synthetic (chosen, rejected) sequences: pairs from the reference, labelled by Bradley-Terry."""
+    draw = jax.jit(draw_comparisons, static_argnums=2)
+    chosen, rejected = draw(task, jax.random.key(seed), checked("count", count, "int", POSITIVE))
+    return np.asarray(chosen), np.asarray(rejected)
+
+
+def _every_sequence(task: Tokens) -> Int[Array, "sequences length"]:
+    length = task.max_steps_in_episode
+    if task.vocabulary**length > MOST_SEQUENCES:
+        raise ValueError(
+            f"vocabulary ** max_steps_in_episode must be at most {MOST_SEQUENCES:,} to list."
+        )
+    return jnp.asarray(np.indices((task.vocabulary,) * length).reshape(length, -1).T)
+
+
+def sequence_probabilities(
+    task: Tokens, policy: Policy | None = None
+) -> Float[np.ndarray, "sequences"]:
+    """The probability of every sequence, in counting order, under a policy or the reference."""
+    return softmax(np.asarray(jax.jit(log_probability)(task, policy, _every_sequence(task)), float))
+
+
+def optimal_probabilities(task: Tokens, kl_coef: float) -> Float[np.ndarray, "sequences"]:
+    """What RLHF and DPO aim at: the reference times exp(reward / kl_coef), normalised."""
+    reward = np.asarray(task.reward(_every_sequence(task)), float)
+    kl_coef = checked("kl_coef", kl_coef, "float", POSITIVE)
+    return softmax(np.log(sequence_probabilities(task)) + reward / kl_coef)
+
+
+def measure_policy(task: Tokens, policy: Any) -> dict[str, float]:
+    """The exact `kl` from the reference, and the gains over it in `true_reward` and `learned_reward`.
+
+    `policy` is a Policy, or the probability of every sequence.
+    """
+    probs = (
+        sequence_probabilities(task, policy) if isinstance(policy, Policy) else np.asarray(policy)
+    )
+    reference, tokens = sequence_probabilities(task), _every_sequence(task)
+    return {
+        "kl": float(probs @ np.log(np.maximum(probs, 1e-300) / reference)),
+        "true_reward": float((probs - reference) @ np.asarray(task.true_reward(tokens))),
+        "learned_reward": float((probs - reference) @ np.asarray(task.reward(tokens))),
+    }

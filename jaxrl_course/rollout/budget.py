@@ -1,0 +1,40 @@
+"""A budget of steps for methods that learn from whole episodes, whose lengths vary."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Int
+
+from jaxrl_course.ops.trees import cast_like
+from jaxrl_course.rollout.episodes import Episodes
+from jaxrl_course.types import Key, Mean, Metrics, Tree
+
+
+def spend(
+    learn: Callable[[Tree, Key], tuple[Tree, Episodes, Metrics]],
+    state: Tree,
+    key: Key,
+    clock: Tree,
+    quota: int,
+) -> tuple[Tree, Metrics]:
+    """Call `learn` on new batches of episodes until this iteration's `quota` of steps is taken.
+
+    `state.surplus` carries the overshoot forward, so a run exceeds its steps by under one batch.
+    """
+
+    @jax.jit(inline=True)
+    def once(state: Tree, batch: Int[Array, ""]) -> tuple[Tree, Metrics]:
+        after, episodes, metrics = learn(state, jax.random.fold_in(key, batch))
+        after = after._replace(surplus=state.surplus + episodes.busy.sum())
+        means = {name: Mean(x, 1) for name, x in metrics.items()} | episodes.means()
+        return cast_like(after, state), jax.tree.map(lambda x: jnp.asarray(x, float), means)
+
+    def repeat(carry: Tree) -> Tree:
+        state, means = once(carry[0], carry[2])
+        return state, jax.tree.map(jnp.add, carry[1], means), carry[2] + 1
+
+    enough = jnp.where(clock.iteration == clock.iterations - 1, -clock.padding, 0)
+    state, zero = state._replace(surplus=state.surplus - quota), jnp.zeros((), jnp.int32)
+    totals = jax.tree.map(jnp.zeros_like, once.eval_shape(state, zero)[1])
+    return jax.lax.while_loop(lambda c: c[0].surplus < enough, repeat, (state, totals, zero))[:2]

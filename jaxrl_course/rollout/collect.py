@@ -1,0 +1,87 @@
+"""The three ways to collect, behind one call."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from jaxrl_course.envs.task import Task
+from jaxrl_course.node import POSITIVE, checked, one_of
+from jaxrl_course.policy import Policy, typed_key
+from jaxrl_course.rollout.episodes import play_new
+from jaxrl_course.rollout.lanes import start_lanes
+from jaxrl_course.rollout.stream import stream
+from jaxrl_course.types import Key
+
+MODES = ("barrier", "refill", "stream")
+
+
+class Collection(NamedTuple):
+    """What a collector gathered, and the lane-steps that it counted on the device."""
+
+    steps: Any  # if recorded, a Transition over (time, episode), or (time, lane) for a stream
+    totals: dict[
+        str, Float[Array, "E"]
+    ]  # for each episode; a stream gives means of those that ended
+    useful: Int[Array, "lanes"]
+    executed: Int[Array, "lanes"]
+
+    @property
+    def utilization(self) -> float:
+        """Useful lane-steps over executed ones."""
+        return float(
+            np.asarray(self.useful, np.int64).sum() / np.asarray(self.executed, np.int64).sum()
+        )
+
+
+def collect(
+    task: Task,
+    policy: Policy,
+    key: Key,
+    mode: str = "refill",
+    *,
+    num_envs: int = 64,
+    episodes: int = 128,
+    rollout_length: int = 128,
+    deterministic: bool = False,
+    record: bool = False,
+) -> Collection:
+    """Run a policy on `num_envs` lanes. It is pure, so it can be jitted or vmapped.
+
+    `barrier` plays `episodes` in batches that wait for their longest. `refill` plays the same
+    episodes, and a lane that finishes takes the next. `stream` takes `rollout_length` steps in
+    every lane, with auto-reset. `record` keeps the steps as well as the totals.
+    """
+    if not isinstance(task, Task):
+        raise ValueError(f"task must be a Task, such as rl.make(id) returns, got {task!r}.")
+    mode = checked("mode", mode, "str", one_of(*MODES))
+    sizes = {"num_envs": num_envs, "episodes": episodes, "rollout_length": rollout_length}
+    sizes = tuple(checked(name, size, "int", POSITIVE) for name, size in sizes.items())
+    return _collect(task, policy, typed_key(key), mode, sizes, not deterministic, record)
+
+
+@jax.jit(static_argnums=(3, 4, 5, 6))
+def _collect(
+    task: Task,
+    policy: Policy,
+    key: Key,
+    mode: str,
+    sizes: tuple[int, ...],
+    explore: bool,
+    record: bool,
+) -> Collection:
+    lanes, episodes, length = sizes
+    if mode != "stream":
+        options = {"barrier": mode == "barrier", "explore": explore, "record": record}
+        played = play_new(task, policy, key, episodes, lanes, **options)
+        return Collection(
+            played.steps, played.totals, played.busy, jnp.full_like(played.busy, played.ticks)
+        )
+    reset_key, key = jax.random.split(key)
+    first = start_lanes(task, policy, jax.random.split(reset_key, lanes))
+    last, steps, means = stream(task, policy, first, key, length, explore)
+    useful = last.time + jnp.where(steps.done, jnp.arange(1, length + 1)[:, None], 0).max(0)
+    totals = {name: mean.total / mean.count for name, mean in means.items()}
+    return Collection(steps if record else None, totals, useful, jnp.full_like(useful, length))  # pyright: ignore[reportArgumentType]

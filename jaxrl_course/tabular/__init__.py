@@ -1,0 +1,1 @@
+"""Bandits, exact planning, and learning with tables or tiles."""

@@ -1,0 +1,133 @@
+"""Every registered agent: the probes with their time limit, a sweep, and an exact resume."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+from helpers import ACTION, KEY, Probes, assert_identical, interrupted, quiet, random_policy
+
+import jaxrl_course as rl
+from jaxrl_course import loop, registry
+from jaxrl_course.agents.critics import q_values
+from jaxrl_course.agents.off_policy import OffPolicy
+from jaxrl_course.tabular.bandits import BanditAgent
+from jaxrl_course.tabular.table import TabularAgent
+
+# These are tied to one task, or blind to observations, so the probes do not apply.
+OWN_TASK = {
+    "dpo": "Tokens-v0",
+    "nearest-order": "Warehouse-v0",
+    "round-robin": "Routing-v0",
+    "shortest-queue": "Routing-v0",
+}
+VARIANTS = {
+    "ppo:continuous": {},
+    "sac:continuous": {},
+    "dqn:quantile": {"distribution": "quantile", "atoms": 4, "double": False},
+}
+PLAIN = {
+    "hidden": (32,), "normalize_rewards": False, "learning_rate": 0.01, "batch_size": 64, "updates_per_step": 1,
+    "warmup_steps": 64, "buffer_size": 4096, "target_period": 64, "initial_temperature": 1e-5, "target_entropy_share": 0.0,
+    "target_entropy": -9.0, "tau": 0.2, "anneal_learning_rate": True, "epsilon": 0.3, "tiles": 20, "tilings": 1,
+    "conservatism": 0.01, "value_min": -2.0, "value_max": 6.0, "rollout_length": 16,
+}  # fmt: skip
+
+
+def case(name):
+    """An agent, its task and a budget of steps."""
+    base = name.split(":")[0]
+    agent = rl.preset(base)
+    if isinstance(agent, BanditAgent) or base in OWN_TASK:
+        small = {"hidden": (8,), "pairs": 64} if base == "dpo" else {}
+        return agent.replace(**small), rl.make(OWN_TASK.get(base, "Bandit-v0")), 300
+    task = Probes(
+        continuous="continuous" in name or rl.Discrete not in agent.action_spaces,
+        box=base == "linear-sarsa",
+    )
+    agent = agent.replace(
+        **{k: x for k, x in PLAIN.items() if k in agent.settings()}, **VARIANTS.get(name, {})
+    )
+    if isinstance(agent, rl.BC):
+        logs = rl.record(random_policy(task), task, 2000)
+        if base == "bc":  # It can only copy, so show it episodes that went well.
+            logs = logs.replace(from_policy=(logs.obs // 2 != ACTION) | (logs.reward > 0))
+        return agent.replace(dataset=logs), task, 1000
+    if isinstance(agent, TabularAgent):
+        return agent.replace(learning_rate=0.1), task, 20_000
+    return agent, task, 12_000 if isinstance(agent, OffPolicy) else 80_000
+
+
+def state_values(agent, task, state, obs):
+    policy = agent.policy(task, state)
+    if isinstance(agent, rl.TD):
+        return state.params[obs, 0]
+    if hasattr(agent, "critic"):
+        return agent.critic(task, state.params, state)(obs)[0][:, 0]
+    if isinstance(state.params, dict) and "critics" in state.params:
+        action = task.action_space.to_unit(policy.act(obs)) if task.continuous else None
+        q = q_values(agent, task, state.params["critics"], state.normalizer, obs, action).mean(0)
+        return q if task.continuous else q[np.arange(len(q)), policy.act(obs)]
+    return policy.outputs(obs)[0].max(-1)
+
+
+@pytest.mark.parametrize("name", [*registry.AGENTS, *VARIANTS])
+def test_contract(name, tmp_path):
+    agent, task, steps = case(name)
+    floats = [k for k, x in (agent.settings() | task.settings()).items() if isinstance(x, float)]
+    sweep = {next(k for k in ("gamma", "learning_rate", *floats) if k in floats): [0.5, 0.8]}
+    if "learning_rate" in sweep:
+        sweep = {"learning_rate": [0.005, 0.01]}
+    arguments = (agent, task, steps, [5])
+    options = {"sweep": sweep, "eval_episodes": 0}
+    unbroken = quiet(*arguments, **options)
+    assert not unbroken.diverged.any()
+    assert (
+        steps
+        <= unbroken.runs["steps"].min()
+        <= unbroken.runs["steps"].max()
+        < steps + agent.steps_per_iteration(task)
+    )
+
+    interrupted(*arguments, **options, directory=tmp_path)
+    assert not rl.load(tmp_path, task=task).finished
+    assert_identical(rl.resume(tmp_path, task=task, progress=False), unbroken)
+
+    if not isinstance(task, Probes):
+        return
+    obs = task.show(np.arange(10))
+    for run, gamma in enumerate([0.5, 0.8]):
+        if "gamma" in sweep:
+            values = np.asarray(
+                jax.jit(state_values)(unbroken.agent(run), task, unbroken.state(run), obs)
+            )
+            best = 0.5 if isinstance(agent, rl.TD) else 1
+            np.testing.assert_allclose(
+                values[[0, 1, 2, 3, 6, 7]], [1, 1, -1, 1, gamma, gamma], atol=0.12
+            )
+            np.testing.assert_allclose(values[4:6], best, atol=0.25)
+            # If the time limit were read as the end, this would be below 1 + gamma + gamma^2.
+            np.testing.assert_allclose(values[8:], 1 / (1 - gamma), rtol=0.08)
+        if not isinstance(agent, rl.TD):
+            actions = np.ravel(unbroken.policy(run).act(obs[4:6]))
+            np.testing.assert_allclose(actions, [-1, 1] if task.continuous else [0, 1], atol=0.5)
+
+
+@pytest.mark.parametrize("name", [*registry.AGENTS, "ppo:image"])
+def test_the_training_step_lowers_for_accelerators_with_no_host_callback(name):
+    agent, task, _ = case(name)
+    task = rl.make("Breakout-MinAtar") if name == "ppo:image" else task
+    keys = jax.random.split(KEY, 2)
+    run = jax.eval_shape(jax.vmap(lambda key: loop.begin(agent, task, key, 2)), keys)
+    advance = functools.partial(
+        loop.advance, agent, task, budget=loop.Budget(4, 0, 2), start=0, stop=4
+    )
+    text = jax.export.export(jax.jit(jax.vmap(advance)), platforms=["cuda", "tpu"])(
+        keys, run
+    ).mlir_module()
+    assert "stablehlo.while" in text
+    assert not any(
+        word in text
+        for word in ("python_cpu_callback", "python_gpu_callback", "stablehlo.send", "outfeed")
+    )
+    assert ("stablehlo.convolution" in text) == (name == "ppo:image")

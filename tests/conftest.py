@@ -1,0 +1,44 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+os.environ["MPLBACKEND"] = "agg"
+settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _compilation_cache(request):
+    """Tests, and the commands they start, share a cache in the checkout and leave the user's alone."""
+    from jaxrl_course import backend
+
+    os.environ["XDG_CACHE_HOME"] = str(request.config.rootpath / ".jax_cache")
+    backend.use_compilation_cache()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _release_programs():
+    """Each compiled program maps many pages, and a process may map only so many."""
+    yield
+    import jax
+
+    from jaxrl_course.experiment import program
+
+    program._compile.cache_clear()
+    jax.clear_caches()
+
+
+@pytest.fixture
+def jaxrl(capsys):
+    """Run the command in this process; returns (status, standard output, standard error)."""
+    from jaxrl_course.cli.main import main
+
+    def call(*arguments):
+        try:
+            status = main([str(x) for x in arguments])
+        except SystemExit as stop:
+            status = stop.code
+        return status, *capsys.readouterr()
+
+    return call

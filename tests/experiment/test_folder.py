@@ -1,0 +1,204 @@
+import errno
+import json
+import shutil
+import signal
+
+import filelock
+import numpy as np
+import pandas as pd
+import pytest
+from helpers import ROOT, assert_identical, interrupted, quiet
+
+import jaxrl_course as rl
+from jaxrl_course import checkpoint
+
+ARGUMENTS = (rl.QLearning(), rl.make("GridWorld-v0", slip=0.1), 100, 2)
+
+
+def contents(folder):
+    return {
+        path: path.read_bytes()
+        for path in folder.rglob("*")
+        if path.is_file() and path.name != ".lock"
+    }
+
+
+def edit_manifest(folder, change):
+    manifest = json.loads((folder / "manifest.json").read_text())
+    change(manifest)
+    (folder / "manifest.json").write_text(json.dumps(manifest))
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """A finished experiment, with a checkpoint from the middle as well."""
+    interrupted(*ARGUMENTS, directory=tmp_path / "run")
+    quiet(*ARGUMENTS, directory=tmp_path / "run")
+    return tmp_path / "run"
+
+
+def test_the_folder_is_readable_and_loads_whole(folder):
+    manifest, result = json.loads((folder / "manifest.json").read_text()), rl.load(folder)
+    assert (manifest["format_version"], manifest["status"], manifest["seeds"]) == (
+        1,
+        "finished",
+        [0, 1],
+    )
+    assert (manifest["agent"]["settings"]["epsilon"], manifest["task"]["settings"]["slip"]) == (
+        0.1,
+        0.1,
+    )
+    assert {"versions", "devices", "git_commit", "duration_seconds"} <= set(manifest)
+    pd.testing.assert_frame_equal(
+        pd.read_csv(folder / "metrics.csv"), result.curves, check_dtype=False
+    )
+    assert_identical(result, quiet(*ARGUMENTS))
+    np.testing.assert_allclose(result.evaluate()["episode_return"], result.returns, rtol=1e-6)
+
+
+def test_a_different_experiment_is_named_and_changes_nothing(folder):
+    before = contents(folder)
+    with pytest.raises(
+        ValueError, match=r"agent.gamma is 0.99 in the folder and 0.5 here; steps is 100"
+    ):
+        quiet(rl.QLearning(gamma=0.5), ARGUMENTS[1], 200, 2, directory=folder)
+    with pytest.raises(ValueError, match="agent is QLearning in the folder and SARSA here"):
+        quiet(rl.SARSA(), *ARGUMENTS[1:], directory=folder)
+    assert contents(folder) == before
+
+
+def test_other_files_are_never_overwritten(tmp_path):
+    (tmp_path / "metrics.csv").write_text("mine")
+    with pytest.raises(ValueError, match=r"has metrics\.csv but no manifest"):
+        quiet(*ARGUMENTS, directory=tmp_path)
+    assert (tmp_path / "metrics.csv").read_text() == "mine"
+
+
+def test_two_writers_are_refused(folder):
+    with filelock.FileLock(folder / ".lock"), pytest.raises(ValueError, match="Another process"):
+        rl.resume(folder)
+
+
+def test_a_newer_format_is_refused_by_name(folder):
+    edit_manifest(folder, lambda manifest: manifest.update(format_version=99))
+    for call in (rl.load, rl.resume, lambda x: quiet(*ARGUMENTS, directory=x)):
+        with pytest.raises(ValueError, match="format version 99"):
+            call(folder)
+
+
+def test_a_manifest_can_name_only_our_own_classes(folder):
+    edit_manifest(folder, lambda manifest: manifest["task"].update({"class": "os.getcwd"}))
+    with pytest.raises(ValueError, match="does not have"):
+        rl.load(folder)
+
+
+def test_a_setting_added_later_takes_its_default(folder):
+    edit_manifest(folder, lambda manifest: manifest["agent"]["settings"].pop("anneal_epsilon"))
+    assert rl.resume(folder, progress=False).finished
+
+
+@pytest.mark.parametrize("damage", ["truncate", "flip", "delete"])
+def test_a_damaged_newest_checkpoint_falls_back(folder, damage):
+    right, newest = rl.load(folder), folder / "checkpoints" / "wave-0" / "100" / "run"
+    for file in newest.glob("**/d/*"):
+        data = file.read_bytes()
+        file.write_bytes(
+            data[:10]
+            if damage == "truncate"
+            else bytes(b ^ (i % 50 == 49) for i, b in enumerate(data))
+        )
+        if damage == "delete":
+            file.unlink()
+    with pytest.warns(UserWarning, match="damaged"):
+        assert not rl.load(folder).finished
+    with pytest.warns(UserWarning, match="damaged"):
+        assert_identical(rl.resume(folder, progress=False), right)
+    assert_identical(rl.load(folder), right)
+
+
+def test_only_the_latest_checkpoints_are_kept(tmp_path):
+    quiet(*ARGUMENTS[:2], 6, 2, directory=tmp_path, checkpoint_seconds=0)
+    assert checkpoint.iterations(tmp_path / "checkpoints" / "wave-0") == [6, 5, 4]
+
+
+@pytest.mark.parametrize(
+    ("where", "code"),
+    [("orbax.checkpoint.Checkpointer.save", errno.ENOSPC), ("os.fsync", errno.EROFS)],
+)
+def test_a_disk_that_cannot_be_written_leaves_earlier_checkpoints_whole(
+    tmp_path, monkeypatch, where, code
+):
+    def fail(*_):
+        raise OSError(code, errno.errorcode[code])
+
+    interrupted(*ARGUMENTS, directory=tmp_path)
+    before = contents(tmp_path / "checkpoints")
+    with monkeypatch.context() as patch:
+        patch.setattr(where, fail)
+        with pytest.raises(OSError, match=f"Could not write.*{errno.errorcode[code]}.*whole"):
+            rl.resume(tmp_path, progress=False)
+    assert before.items() <= contents(tmp_path / "checkpoints").items()
+    assert_identical(rl.resume(tmp_path, progress=False), quiet(*ARGUMENTS))
+
+
+def test_sigterm_saves_and_stops(tmp_path):
+    with pytest.raises(SystemExit) as stop:
+        quiet(
+            *ARGUMENTS, directory=tmp_path, callback=lambda _: signal.raise_signal(signal.SIGTERM)
+        )
+    assert stop.value.code == 143
+    assert json.loads((tmp_path / "manifest.json").read_text())["status"] == "interrupted"
+    assert 0 < rl.load(tmp_path).steps < 100
+
+
+def test_wrapped_tasks_tables_and_sweeps_load_from_the_folder_alone(tmp_path):
+    table = rl.TableTask(np.full((2, 2, 2), 0.5), [[0.0, 1], [1, 0]], max_steps_in_episode=4)
+    task = rl.Randomize(
+        rl.PotentialShaping(rl.Bonus(table, 1.0, on=1), [0.0, 1]), {"amount": (0, 1)}
+    )
+    result = quiet(rl.QLearning(), task, 50, sweep={"task.gamma": [0.5, 0.9]}, directory=tmp_path)
+    assert_identical(rl.resume(tmp_path, progress=False), result)
+    assert rl.load(tmp_path).task(1) == result.task(1)
+
+
+def test_a_users_text_stays_text_in_tables_and_pages(tmp_path):
+    class Named(rl.GridWorld):
+        label: str = ""
+
+    result = quiet(
+        rl.QLearning(),
+        Named(),
+        5,
+        sweep={"label": ["=1+1<b>$"]},
+        directory=tmp_path,
+        eval_episodes=1,
+    )
+    assert pd.read_csv(tmp_path / "runs.csv")["label"].tolist() == ["'=1+1<b>$"]
+    assert "&lt;b&gt;" in result._repr_html_()
+
+
+def test_format_1_still_opens_and_resumes(tmp_path):
+    """The fixtures are never made again: every later version must read them as they are."""
+    fixtures = ROOT / "tests" / "fixtures"
+    expected = json.loads((fixtures / "format-1.json").read_text())
+    result = rl.load(fixtures / "format-1-run")
+    np.testing.assert_allclose(result.returns, expected["returns"])
+    np.testing.assert_allclose(
+        result.policy(0).outputs(np.array([0.25, 0.5]))[0], expected["outputs"], atol=1e-5
+    )
+    pd.testing.assert_frame_equal(
+        pd.read_csv(fixtures / "format-1-run" / "metrics.csv"), result.curves, check_dtype=False
+    )
+
+    copy = shutil.copytree(fixtures / "format-1-run", tmp_path / "run")
+    series = copy / "checkpoints" / "wave-0"
+    shutil.rmtree(series / str(checkpoint.iterations(series)[0]))
+    resumed = rl.resume(copy, progress=False)
+    np.testing.assert_allclose(
+        resumed.policy(0).outputs(np.array([0.25, 0.5]))[0], expected["outputs"], atol=1e-3
+    )
+
+    dataset = rl.Dataset.load(fixtures / "format-1-dataset.npz")
+    np.testing.assert_allclose(
+        rl.replay_records(dataset).returns, expected["dataset_returns"], atol=1e-5
+    )

@@ -1,0 +1,200 @@
+"""Real processes: kills, other device counts, two hosts and a memory cap."""
+
+import json
+import os
+import random
+import socket
+import subprocess
+import sys
+import time
+
+import jax
+import numpy as np
+import pytest
+from helpers import assert_identical, quiet
+
+import jaxrl_course as rl
+from jaxrl_course import checkpoint
+
+JAXRL = [sys.executable, "-m", "jaxrl_course"]
+slow = pytest.mark.slow
+
+
+def finish(command, devices=None):
+    extra = {} if devices is None else {"JAX_NUM_CPU_DEVICES": str(devices)}
+    done = subprocess.run(
+        command, env=os.environ | extra, capture_output=True, text=True, timeout=600
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize(
+    ("agent", "steps"),
+    [
+        ("ppo", 1_500_000),
+        pytest.param("dqn", 200_000, marks=slow),
+        pytest.param("sac", 60_000, marks=slow),
+    ],
+)
+def test_killed_at_random_and_resumed_equals_an_unbroken_run(agent, steps, tmp_path):
+    train = [
+        *JAXRL,
+        "train",
+        agent,
+        "GridWorld-v0",
+        "--seeds",
+        "2",
+        "--steps",
+        str(steps),
+        "--hidden",
+        "8",
+        "--json",
+    ]
+    finish([*train, "--out", tmp_path / "whole"])
+    series, chance = tmp_path / "killed" / "checkpoints" / "wave-0", random.Random(0)
+    for during_a_save in (False, True, False):
+        before = checkpoint.iterations(series)[:1]
+        with subprocess.Popen(
+            [*train, "--out", tmp_path / "killed", "--checkpoint-seconds", "0.02"],
+            stderr=subprocess.DEVNULL,
+        ) as process:
+            while process.poll() is None and checkpoint.iterations(series)[:1] == before:
+                time.sleep(0.005)
+            time.sleep(0.3 * chance.random())
+            while (
+                during_a_save
+                and process.poll() is None
+                and not (series / "pending" / "run").exists()
+            ):
+                time.sleep(0.001)
+            process.kill()
+        assert process.returncode == -9
+    report = json.loads(finish([*JAXRL, "resume", tmp_path / "killed", "--json"]))
+    whole = rl.load(tmp_path / "whole")
+    assert_identical(rl.load(tmp_path / "killed"), whole)
+    assert (tmp_path / "killed" / "metrics.csv").read_bytes() == (
+        tmp_path / "whole" / "metrics.csv"
+    ).read_bytes()
+    assert report["returns"] == whole.returns.tolist()
+
+
+SCRIPT = """
+import json, signal, sys
+import jax
+if len(sys.argv) > 3:
+    jax.distributed.initialize(sys.argv[3], 2, int(sys.argv[4]), cluster_detection_method="deactivate", coordinator_bind_address=sys.argv[3])
+import jaxrl_course as rl
+stop = (lambda rows: signal.raise_signal(signal.SIGINT)) if sys.argv[2] == "stop" else None
+for name, lanes, seeds in (("seeds", 4, 5), ("lanes", 256, 1)):
+    try:
+        agent = rl.A2C(hidden=(8,), num_envs=lanes)
+        result = rl.run(agent, "GridWorld-v0", 64 * lanes, seeds, directory=f"{sys.argv[1]}/{name}", callback=stop, eval_episodes=4)
+        print(json.dumps([jax.device_count(), result.returns.tolist()]))
+    except KeyboardInterrupt:
+        pass
+"""
+
+
+def assert_like_a_plain_run(folder):
+    for name in ("seeds", "lanes"):
+        found = rl.load(folder / name)
+        assert found.finished
+        train = jax.jit(
+            lambda key, found=found: rl.train(found.agent(), found.task(), key, found.steps)[0]
+        )
+        for run in range(len(found.returns)):
+            right, state = train(jax.random.key(run)), found.state(run)
+            assert np.mean(state.lanes.state == right.lanes.state) > 0.98
+            for a, b in zip(
+                jax.tree.leaves(state.params), jax.tree.leaves(right.params), strict=True
+            ):
+                np.testing.assert_allclose(a, b, atol=1e-4)
+
+
+@pytest.mark.parametrize(("first", "second"), [(4, 1), pytest.param(1, 4, marks=slow)])
+def test_a_folder_moves_between_device_counts(first, second, tmp_path):
+    finish([sys.executable, "-c", SCRIPT, tmp_path, "stop"], first)
+    assert not rl.load(tmp_path / "seeds").finished
+    output = finish([sys.executable, "-c", SCRIPT, tmp_path, "go"], second)
+    assert json.loads(output.splitlines()[0])[0] == second
+    assert_like_a_plain_run(tmp_path)
+
+
+def test_two_hosts_on_loopback(tmp_path):
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "1", "JAX_ENABLE_COMPILATION_CACHE": "false"}
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "env": environment}
+    hosts = [
+        subprocess.Popen([sys.executable, "-c", SCRIPT, tmp_path, "go", address, rank], **pipes)
+        for rank in "01"
+    ]
+    try:
+        outputs = [host.communicate(timeout=300) for host in hosts]
+    finally:
+        for host in hosts:
+            host.kill()
+    assert [host.returncode for host in hosts] == [0, 0], outputs
+    first, second = (
+        [line for line in out.splitlines() if line.startswith("[2, ")] for out, _ in outputs
+    )
+    assert first == second
+    assert len(first) == 2
+    assert_like_a_plain_run(tmp_path)
+
+
+@pytest.mark.skipif(jax.device_count() < 2, reason="needs two devices")
+def test_one_large_run_sums_gradients_across_devices():
+    from jaxrl_course.experiment.program import Layout, program_for
+
+    experiment = quiet(
+        rl.PPO(hidden=(4,), num_envs=256 * jax.device_count()), "GridWorld-v0", 1, eval_episodes=0
+    )._experiment
+    layout = Layout.of(experiment, 0, 1)
+    assert (
+        "all-reduce"
+        in program_for(experiment, 0, layout, layout.arguments(experiment, [0])).advance.as_text()
+    )
+
+
+def test_a_loaded_policy_acts_the_same_in_a_new_process(tmp_path):
+    result = quiet(rl.PPO(hidden=(8,)), "SpeedLimit-v0", 4096, directory=tmp_path)
+    code = "import sys, jaxrl_course as rl; print(rl.load(sys.argv[1]).policy(0).act([[0.1], [0.7]]).tolist())"
+    assert (
+        json.loads(finish([sys.executable, "-c", code, tmp_path]))
+        == result.policy(0).act([[0.1], [0.7]]).tolist()
+    )
+    assert result.state(0).normalizer[0].mean > 0.2
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="uses ulimit -v")
+@pytest.mark.parametrize(
+    ("flag", "size"), [("--seeds", 10**9), ("--buffer-size", 10**11), ("--buffer-size", 4 * 10**8)]
+)
+def test_absurd_sizes_are_refused_under_a_memory_cap(flag, size):
+    command = [
+        "bash",
+        "-c",
+        'ulimit -v 8000000; exec "$@"',
+        "-",
+        *JAXRL,
+        "train",
+        "dqn",
+        "GridWorld-v0",
+        flag,
+        str(size),
+    ]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert done.returncode == 2
+    assert flag[2:].replace("-", "_") in done.stderr
+    assert "GiB" in done.stderr
+    assert "Traceback" not in done.stderr
+
+
+def test_help_needs_no_jax_and_a_gridworld_no_gymnax():
+    code = "import sys; sys.argv = ['jaxrl']; from jaxrl_course.cli.main import _parser; _parser().format_help(); assert 'jax' not in sys.modules"
+    finish([sys.executable, "-c", code])
+    code = "import sys, jaxrl_course as rl; rl.run('q-learning', 'GridWorld-v0', 1); assert 'gymnax' not in sys.modules"
+    finish([sys.executable, "-c", code])

@@ -1,0 +1,150 @@
+"""Seeds, sweeps, waves, divergence and statistics."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.stats
+from helpers import Counter, assert_identical, quiet
+from pytest import approx
+
+import jaxrl_course as rl
+from jaxrl_course import stats
+from jaxrl_course.bench.measure import training_mib
+from jaxrl_course.experiment import memory, program
+
+AGENT = rl.PPO(hidden=(8,), num_envs=8, rollout_length=16)
+TASK = rl.make("GridWorld-v0", slip=0.2)
+
+
+def test_the_same_seed_gives_the_same_result_and_nothing_compiles_again():
+    first = quiet(AGENT, TASK, 1024, 4)
+    compiled = program._compile.cache_info().misses
+    assert_identical(first, quiet(AGENT, TASK, 1024, 4))
+    other = quiet(
+        AGENT.replace(gamma=0.5),
+        TASK.replace(slip=0.1),
+        2048,
+        [7, 2**32 - 1],
+        sweep={"learning_rate": [0.1, 0.2]},
+    )
+    assert program._compile.cache_info().misses == compiled
+    assert other.runs[["seed", "learning_rate"]].to_numpy().tolist() == [
+        [7, 0.1],
+        [2**32 - 1, 0.1],
+        [7, 0.2],
+        [2**32 - 1, 0.2],
+    ]
+    assert len({first.state(i).params["actor"]["Dense_0"]["bias"].tobytes() for i in range(4)}) == 4
+
+
+def test_seed_seven_is_the_same_alone_in_a_crowd_in_a_sweep_and_in_train():
+    options = {"eval_episodes": 0}
+    crowd = quiet(AGENT, TASK, 256, 64, **options).state(7)
+    swept = quiet(AGENT, TASK, 256, 32, sweep={"slip": [0.9, 0.2]}, **options).state(39)
+    alone = quiet(AGENT, TASK, 256, [7], **options).state(0)
+    pure, _ = jax.jit(jax.vmap(lambda seed: rl.train(AGENT, TASK, jax.random.key(seed), 256)))(
+        jnp.array([3, 7])
+    )
+    for state in (crowd, swept, jax.tree.map(lambda x: x[1], pure)):
+        np.testing.assert_array_equal(state.lanes.state, alone.lanes.state)
+        for a, b in zip(jax.tree.leaves(state.params), jax.tree.leaves(alone.params), strict=True):
+            np.testing.assert_allclose(a, b, atol=2e-5)
+
+
+def test_settings_that_change_shapes_compile_once_a_group_and_evaluation_obeys_the_task():
+    before = program._compile.cache_info().misses
+    result = quiet(
+        rl.EpsilonGreedy(),
+        Counter(),
+        10,
+        3,
+        sweep={"epsilon": [0.1, 0.2], "max_steps_in_episode": [5, 9]},
+    )
+    assert program._compile.cache_info().misses == before + 2
+    assert result.returns.tolist() == [5, 5, 5, 9, 9, 9] * 2
+    assert result.best() == {"epsilon": 0.1, "max_steps_in_episode": 9}
+    assert len(result.curves) == 12 * 10
+
+
+def test_no_cartpole_return_is_above_its_limit():
+    assert (
+        quiet("ppo", rl.make("CartPole-v1", max_steps_in_episode=50), 20_000, 2).returns.max() == 50
+    )
+
+
+def test_the_callback_gets_every_row_once(tmp_path):
+    import pandas as pd
+
+    seen, log = [], rl.tensorboard(tmp_path)
+    result = quiet(AGENT, TASK, 128 * 45, 4, callback=lambda rows: (seen.append(rows), log(rows)))
+    assert len(seen) > 1
+    assert pd.concat(seen).sort_values(["run", "step"]).reset_index(drop=True).equals(result.curves)
+    assert sum(b"entropy/run-3" in file.read_bytes() for file in tmp_path.iterdir()) == len(seen)
+
+
+def test_one_diverged_run_is_marked_and_spoils_no_other():
+    with pytest.warns(UserWarning, match="2 of 4 runs diverged"):
+        result = quiet(AGENT, TASK, 1024, 2, sweep={"learning_rate": [1e-3, 1e30]})
+    assert (
+        result.diverged.tolist() == np.isnan(result.returns).tolist() == [False, False, True, True]
+    )
+    assert result.runs["diverged_at_step"][2:].tolist() == [128, 128]
+    assert result.summary()[["runs", "diverged"]].to_numpy().tolist() == [[2, 0], [2, 2]]
+    assert result.best() == {"learning_rate": 1e-3}
+    assert rl.compare({"x": result})[["diverged", "beats_baseline"]].iloc[1].tolist() == [2, 0]
+    assert "2 diverged" in result.plot().axes[0].get_legend().get_texts()[1].get_text()
+    assert "first_diverged_at_step" in result._repr_html_()
+    assert rl.plotting.sweep_heatmap(result).axes[0].texts[1].get_text() == "2 diverged"
+
+
+def test_runs_that_do_not_fit_together_go_in_waves(tmp_path):
+    agent, options = rl.QLearning(), {"eval_episodes": 2}
+    whole = quiet(agent, TASK, 500, 7, **options)
+    limit = 3 * memory.estimate(whole._experiment, 0).total
+    waved = quiet(agent, TASK, 500, 7, memory_limit=limit, directory=tmp_path, **options)
+    assert len(list((tmp_path / "checkpoints").iterdir())) >= 3
+    assert_identical(whole, waved)
+    assert_identical(whole, rl.load(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("agent", "seeds", "message"),
+    [
+        (rl.DQN(buffer_size=2**30), 1, r"needs about 2\d.* GiB.*Lower buffer_size"),
+        (rl.DQN(buffer_size=10**11), 1, "buffer_size"),
+        (rl.PPO(num_envs=10**9), 1, "Lower num_envs"),
+        (rl.PPO(hidden=(10**5, 10**5), num_envs=1), 1, "Lower hidden"),
+        (rl.PPO(), 10**9, "GiB.*Lower seeds"),
+    ],
+)
+def test_what_cannot_fit_is_refused(agent, seeds, message):
+    with pytest.raises(ValueError, match=message):
+        quiet(agent, TASK, 1000, seeds, memory_limit=2**30)
+
+
+@pytest.mark.parametrize("agent", [rl.PPO(num_envs=510), rl.DQN(buffer_size=2**20)])
+def test_the_estimate_is_near_what_the_compiler_allocates(agent):
+    result = quiet(agent, TASK, 1, eval_episodes=0)
+    real = training_mib(result) * 2**20
+    assert 0.8 * real < memory.estimate(result._experiment, 0).total < 5 * real
+
+
+def test_statistics_by_hand():
+    assert stats.iqm([1, 2, 3, 4, 5, 6, 7, 1000]).value == 4.5
+    assert stats.iqm([[1, 2, 3, 4], [5, 6, 7, np.nan]])[::3] == (3.5, 8)
+    assert stats.iqm([1, 2, 3, np.nan]).diverged == 1
+    assert stats.iqm([[1, 1, 1], [5, 5, 5]])[:3] == (3, 3, 3)  # resampled within each task
+    assert stats.probability_of_improvement([1, 2, 3], [2, 2]).value == approx(0.5)
+    assert stats.probability_of_improvement([[5], [0, 1]], [[1], [1, 1]]).value == approx(0.625)
+    assert stats.performance_profile([1, 2, 3, np.nan], [0, 2]).value.tolist() == [0.75, 0.25]
+
+
+@pytest.mark.parametrize("runs", [10, 40])
+def test_intervals_cover_the_truth_about_95_percent_of_the_time(runs):
+    random, law = np.random.default_rng(1), scipy.stats.gamma(4)
+    truth = law.expect(lb=law.ppf(0.25), ub=law.ppf(0.75), conditional=True)
+    found = [stats.iqm(law.rvs(runs, random_state=random)) for _ in range(600)]
+    coverage = np.mean([x.low <= truth <= x.high for x in found])
+    print(f"coverage with {runs} runs: {coverage}")
+    assert 0.925 <= coverage <= 0.98

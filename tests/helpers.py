@@ -1,0 +1,87 @@
+"""Tiny tasks with known answers, and small tools."""
+
+import signal
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxrl_course as rl
+from jaxrl_course import checkpoint
+from jaxrl_course.bench.throughput import random_policy
+
+ROOT = Path(__file__).parent.parent
+KEY = jax.random.key(0)
+CONSTANT, OBSERVATION, ACTION, LATER, ENDLESS = range(5)
+__all__ = ["random_policy"]
+
+
+class Probes(rl.Task):
+    """Each episode is one of five probes, with a context of 0 or 1. All of that is observed.
+
+    CONSTANT pays 1. OBSERVATION pays -1 or 1 by the context. ACTION pays 1 for matching the
+    context. LATER pays 1 on its second step. ENDLESS pays 1 a step until the time limit.
+    """
+
+    continuous: bool = False
+    box: bool = False
+    max_steps_in_episode = 3
+
+    @property
+    def action_space(self):
+        return rl.Box(-2.0, 2.0, (1,)) if self.continuous else rl.Discrete(2)
+
+    @property
+    def observation_space(self):
+        return rl.Box(0.0, 20.0, ()) if self.box else rl.Discrete(20)
+
+    def show(self, index):
+        return jnp.asarray(index) + (0.5 if self.box else 0)
+
+    def reset(self, key):
+        index = jax.random.randint(key, (), 0, 10)
+        return index, self.show(index)
+
+    def step(self, index, action, key):
+        kind, context, second = index % 10 // 2, index % 2, index >= 10
+        right = 1 - (action[0] - 2 * context + 1) ** 2 / 4 if self.continuous else action == context
+        reward = jnp.array([1.0, 2.0 * context - 1, right, second, 1.0])[kind]
+        goes_on = (kind == LATER) & ~second
+        index = index + 10 * goes_on
+        return index, rl.TimeStep(self.show(index), reward, ~goes_on & (kind != ENDLESS))
+
+
+class Counter(rl.Task):
+    """Pays 1 a step and shows the time. It terminates at `ends_at`, if that comes."""
+
+    ends_at: int = 10**6
+    action_space = rl.Discrete(2)
+
+    def reset(self, key):
+        return 0, jnp.zeros(1)
+
+    def step(self, time, action, key):
+        return time + 1, rl.TimeStep(jnp.ones(1) * (time + 1), 1.0, time + 1 >= self.ends_at)
+
+
+def quiet(*args, **options):
+    return rl.run(*args, progress=False, **options)
+
+
+def interrupted(*args, **options):
+    """Start a run, and press Ctrl-C once it has logged something."""
+    with pytest.raises(KeyboardInterrupt):
+        quiet(*args, callback=lambda rows: signal.raise_signal(signal.SIGINT), **options)
+
+
+def assert_identical(first, second):
+    """Bit for bit: every array of every run's state, the curves and the evaluation."""
+    for run in range(len(first.returns)):
+        ours, theirs = (checkpoint.flatten(x.state(run)) for x in (first, second))
+        assert ours.keys() == theirs.keys()
+        for name in ours:
+            np.testing.assert_array_equal(ours[name], theirs[name], name)
+    assert first.curves.equals(second.curves)
+    assert first.runs.equals(second.runs)

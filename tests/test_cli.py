@@ -1,0 +1,85 @@
+import json
+
+import pytest
+from PIL import Image
+
+import jaxrl_course as rl
+
+
+def test_train_evaluate_render_compare_record_and_learn_offline(jaxrl, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def report(line):
+        status, out, err = jaxrl(*line.split(), "--json")
+        assert status == 0, err
+        return json.loads(out)
+
+    trained = report(
+        "train q-learning GridWorld-v0 --seeds 2 --steps 2e4 --epsilon 0.3 --anneal-epsilon --sweep gamma=0.9,0.95 --task goal_reward=5 --out a --plot a.png"
+    )
+    assert (trained["steps"], trained["backend"]) == (20_000, "cpu")
+    assert trained["returns"] == pytest.approx([4.3] * 4)
+    assert min(trained["compile_seconds"], trained["train_seconds"]) > 0
+    assert rl.load("a").agent(3) == rl.QLearning(epsilon=0.3, anneal_epsilon=True, gamma=0.95)
+    assert report("resume a")["returns"] == trained["returns"]
+    assert report("evaluate a --episodes 3")["returns"] == pytest.approx(trained["returns"])
+    assert [row["iqm"] for row in report("compare a --plot c.png")["rows"]] == pytest.approx(
+        [4.3] * 2
+    )
+    assert jaxrl("render", "a")[0] == 0
+    assert Image.open("a/run-0.gif").n_frames == 9
+
+    assert jaxrl("record", "a", "logs.npz", "--episodes", 600, "--epsilon", 0.2)[0] == 0
+    assert "must be a new file" in jaxrl("record", "a", "logs.npz")[2]
+    assert report(
+        "offline bc logs.npz --steps 600 --hidden 32,32 --no-anneal-learning-rate --out b"
+    )["returns"] == pytest.approx([4.3])
+    assert report("estimate b logs.npz --gamma 1")["weighted"]["value"] == pytest.approx(4.3)
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("train ppo CartPol-v1", "CartPole-v1"),
+        ("train pop GridWorld-v0 --gamma 1", "ppo"),
+        ("train ppo GridWorld-v0 --learning-rate -1e-3", "learning_rate must be greater than 0"),
+        ("train ppo GridWorld-v0 --learning-rate fast", "learning_rate"),
+        ("train ppo GridWorld-v0 --lerning-rate 1", "--lerning-rate"),
+        ("train ppo GridWorld-v0 --sweep gamma", "NAME=VALUE"),
+        ("train ppo GridWorld-v0 --plot nowhere/a.png", "folder that exists"),
+        ("train dqn SpeedLimit-v0", "discrete"),
+        ("train cql GridWorld-v0", "needs a dataset"),
+        ("resume nowhere", "not a run folder"),
+        ("bench seeds --seeds 0", "seeds"),
+    ],
+)
+def test_a_mistake_is_one_line_and_status_2(jaxrl, line, message):
+    status, out, err = jaxrl(*line.split())
+    assert (status, out, err.count("\n")) == (2, "", 1)
+    assert message in err
+
+
+def test_list_and_agent_help(jaxrl):
+    assert {"ppo", "q-learning", "CartPole-v1", "Warehouse-v0"} <= set(jaxrl("list")[1].split())
+    assert "--clip-range" in jaxrl("train", "ppo", "--help")[1]
+
+
+def test_benchmarks_report_what_they_promise(jaxrl, tmp_path):
+    def rows(line):
+        status, out, err = jaxrl(
+            "bench", *line.split(), "--repeats", 2, "--json", "--plot", tmp_path / "a.png"
+        )
+        assert status == 0, err
+        assert "jax" in json.loads(out)["machine"]["versions"]
+        return json.loads(out)["rows"]
+
+    for row in rows(
+        "throughput --agents environment a2c --env GridWorld-v0 --lanes 4 --seconds 0.02"
+    ):
+        assert row["steps_per_second"] == pytest.approx(row["steps"] / row["seconds"])
+        assert {"compile_seconds", "spread", "peak_mib"} <= set(row)
+    (row,) = rows("seeds --agent q-learning --env GridWorld-v0 --seeds 4")
+    assert row["solved_seeds_per_second"] == pytest.approx(4 * row["solved"] / row["seconds"])
+    barrier, refill, stream = rows("straggler --workloads pareto --lanes 8")
+    assert barrier["counted"] == pytest.approx(barrier["predicted"])
+    assert barrier["counted"] < refill["counted"] < stream["counted"] == 1

@@ -1,0 +1,86 @@
+"""The scripts in examples/, and the code in the manual."""
+
+import re
+import runpy
+
+import pandas as pd
+import pytest
+from helpers import ROOT
+
+import jaxrl_course as rl
+
+slow = pytest.mark.slow
+QUICK_PAGES = ("README.md", "environments.md", "new-agent.md")
+
+
+def main(name):
+    return runpy.run_path(str(ROOT / "examples" / f"{name}.py"))["main"]()
+
+
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, marks=() if page.name in QUICK_PAGES else slow, id=page.name)
+        for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+        if "```python" in page.read_text()
+    ],
+)
+def test_the_manuals_code_runs(page, tmp_path, monkeypatch):
+    """A page's blocks run in order, as one program. They assert their own claims."""
+    monkeypatch.chdir(tmp_path)
+    code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+    exec(compile(code, str(page), "exec"), {"__name__": "__main__"})
+
+
+def test_the_manuals_links_lead_somewhere():
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
+        for target in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text()):
+            assert (page.parent / target).exists(), (page.name, target)
+
+
+def test_the_manual_lists_every_agent_and_task():
+    from jaxrl_course import registry
+
+    for page, names in (("agents.md", registry.AGENTS), ("environments.md", registry.task_ids())):
+        text = (ROOT / "docs" / page).read_text()
+        assert not [name for name in names if f"`{name}`" not in text]
+
+
+def test_the_sample_is_what_its_script_makes():
+    made = runpy.run_path(str(ROOT / "examples" / "make_sample.py"))["sample"]()
+    pd.testing.assert_frame_equal(pd.read_csv(rl.preferences.sample_file()), made)
+
+
+@slow
+def test_double_q_learning_lowers_overestimation():
+    found = main("overestimation")
+    assert found["double Q-learning"].high < found["Q-learning"].low
+    assert found["double DQN"].value < found["DQN"].value
+    assert found["DQN"].low > 0
+
+
+@slow
+def test_a_baseline_lowers_variance():
+    found = main("baseline_variance")
+    assert found[True].high < found[False].low
+
+
+@slow
+def test_ppo_against_the_tuned_heuristics():
+    tables = main("against_heuristics")
+    for task, heuristic in (("Warehouse-v0", "nearest-order"), ("Routing-v0", "shortest-queue")):
+        returns = tables[task].loc["episode_return"]
+        assert returns["ppo"].value > 0.95 * returns[heuristic].value
+
+
+@slow
+def test_cql_and_iql_beat_cloning():
+    for table in main("offline_from_mixed_logs").values():
+        assert table.loc[["cql", "iql"], "low"].min() > table.loc["bc", "high"]
+
+
+@slow
+def test_sweep_and_resume(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    runpy.run_path(str(ROOT / "examples" / "sweep_and_resume.py"))
+    assert rl.load("runs/cartpole-sweep").summary()["iqm"].max() == 500

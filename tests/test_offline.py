@@ -1,0 +1,167 @@
+import json
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import Counter, quiet, random_policy
+from pytest import approx
+
+import jaxrl_course as rl
+from jaxrl_course.networks.inputs import Inputs
+from jaxrl_course.offline.estimators import importance_sampling
+from jaxrl_course.ops.heads import EpsilonGreedy
+from jaxrl_course.tabular.table import Table
+
+GRID = rl.make("GridWorld-v0", slip=0.1)
+LOG = """episode,step,obs_x,action,reward,next_obs_x,terminated,truncated,behaviour_prob
+b,0,5,0,0.5,6,false,true,0.5
+a,1,2,1,2,3,TRUE,false,0.25
+a,0,1,0,1,2,false,false,0.5
+c,0,7,1,0,8,0,0,1
+"""
+
+
+def planned(epsilon):
+    table = Table(
+        inputs=Inputs.of(GRID.observation_space),
+        weights=jnp.asarray(rl.planning.value_iteration(GRID, 0.95).action_values),
+    )
+    return rl.Policy(
+        network=table, head=EpsilonGreedy(epsilon=epsilon), action_space=GRID.action_space
+    )
+
+
+def test_importance_sampling_by_hand():
+    found = importance_sampling(np.array([[1.5, 0.5]]), np.array([[2.0, 6]]), 1.0)
+    assert [x.item() for x in found] == [0.75, 6, 7.5]
+
+
+def test_estimators_against_the_exact_value():
+    target = planned(0.1)
+    exact = rl.planning.policy_evaluation(
+        GRID, target.probabilities(GRID.tables().observations), 0.95, 60
+    ).start_value
+    found = rl.evaluate_offline(
+        rl.record(planned(0.4), GRID, 4000), target, 0.95, deterministic=False
+    )
+    print(f"SCORE exact {exact}\n{found.to_string()}")
+    assert (abs(found["value"] - exact) < 2.5 * found["standard_error"]).all()
+    assert (
+        found.loc["doubly_robust", "standard_error"] < found.loc["ordinary", "standard_error"] / 2
+    )
+    assert 100 < found["effective_sample_size"].iloc[0] < 4000
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:The logs do not cover")
+def test_over_many_logs_the_unbiased_estimators_are_unbiased():
+    exact = rl.planning.policy_evaluation(GRID, planned(0.0), 0.95, 60).start_value
+    tables = [
+        rl.evaluate_offline(rl.record(planned(0.3), GRID, 200, seed), planned(0.0), 0.95)
+        for seed in range(30)
+    ]
+    values = {
+        name: np.array([x.loc[name, "value"] for x in tables])
+        for name in ("ordinary", "per_decision", "doubly_robust")
+    }
+    for x in values.values():
+        assert x.mean() == approx(exact, abs=2.5 * x.std() / 30**0.5)
+    assert values["doubly_robust"].var() < values["ordinary"].var()
+
+
+def test_fitted_q_with_continuous_observations():
+    task = rl.make("CartPole-v1", max_steps_in_episode=100)
+    logs = rl.record(random_policy(task), task, 400)
+    found = rl.evaluate_offline(logs, random_policy(task), 0.9, deterministic=False)
+    np.testing.assert_allclose(found["value"], ((1 - 0.9**logs.length) / 0.1).mean(), rtol=0.05)
+
+
+def test_logs_that_do_not_cover_the_policy_warn():
+    with pytest.warns(UserWarning, match="do not cover.*never logged"):
+        rl.evaluate_offline(
+            rl.record(planned(0.0), GRID, 100, deterministic=True), random_policy(GRID)
+        )
+
+
+@pytest.mark.parametrize(
+    "task", [GRID, rl.make("ToolUse-v0"), rl.make("SpeedLimit-v0")], ids=lambda x: x.name
+)
+def test_a_record_survives_its_file_and_replays(task, tmp_path):
+    parts = [
+        rl.record(random_policy(task), task, count, count, policy_version="v7")
+        for count in (300, 5)
+    ]
+    logs = rl.Dataset.concatenate(parts)
+    logs.save(tmp_path / "a.npz")
+    loaded = rl.Dataset.load(tmp_path / "a.npz")
+    assert loaded == logs
+    again = rl.replay_records(loaded)
+    np.testing.assert_allclose(again.reward, logs.reward, atol=1e-6)
+    if task.name == "ToolUse-v0":
+        assert again == logs
+        assert logs.from_policy[:4].tolist() == [False, True, True, False]
+    else:
+        np.testing.assert_allclose(again.next_obs, logs.next_obs, atol=1e-6)
+    assert [(x["seed"], x["policy_version"]) for x in loaded.sources] == [(300, "v7"), (5, "v7")]
+    assert {"task", "task_version", "sampling", "reward_version"} <= set(loaded.sources[0])
+    with pytest.raises(FileExistsError):
+        logs.save(tmp_path / "a.npz")
+
+
+def test_why_an_episode_stopped():
+    class Faulty(Counter):
+        def step(self, time, action, key):
+            time, step = super().step(time, action, key)
+            return time, step._replace(reward=jnp.where(time == 3, jnp.nan, 1.0))
+
+    for task, reason, length in ((Counter(ends_at=4), 0, 4), (Counter(), 1, 5), (Faulty(), 2, 2)):
+        logs = rl.record(random_policy(task), task.replace(max_steps_in_episode=5), 1)
+        assert (logs.stop_reason.item(), logs.length.item(), logs.terminated.sum()) == (
+            reason,
+            length,
+            reason == 0,
+        )
+        assert np.exp(logs.log_prob) == approx(0.5)
+
+
+def test_bad_dataset_files(tmp_path):
+    np.savez(tmp_path / "new.npz", format_version=9)
+    np.savez(tmp_path / "objects.npz", format_version=1, obs=np.array([{}]))
+    for name, message in (("new.npz", "format version 9"), ("objects.npz", "not a dataset")):
+        with pytest.raises(ValueError, match=message):
+            rl.Dataset.load(tmp_path / name)
+
+
+def test_a_users_log_loads_and_trains_with_no_simulator(jaxrl, tmp_path):
+    (tmp_path / "log.csv").write_text(LOG)
+    logs = rl.read_logs(tmp_path / "log.csv")
+    assert (logs.obs.ravel().tolist(), logs.returns.tolist(), logs.stop_reason.tolist()) == (
+        [5, 1, 2, 7],
+        [0.5, 3, 0],
+        [1, 0, 2],
+    )
+    assert np.exp(logs.log_prob) == approx([0.5, 0.5, 0.25, 1])
+    _, out, _ = jaxrl(
+        "offline", "bc", tmp_path / "log.csv", "--steps", 1500, "--out", tmp_path / "run", "--json"
+    )
+    assert json.loads(out)["returns"] == [None]
+    assert rl.load(tmp_path / "run").policy().act(logs.obs).tolist() == [0, 0, 1, 1]
+    with pytest.raises(ValueError, match="observations of shapes"):
+        quiet(rl.BC(logs), GRID, 1)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("a,1,", "a,2,", "row 3, column step: 2 repeats or skips"),
+        ("2,false,false", "2,true,false", "row 4, column terminated"),
+        ("0,0,1\n", "0,0,0\n", "row 5, column behaviour_prob"),
+        ("5,0,0.5", "5,0.5,0.5", "row 2, column action"),
+        ("next_obs_x", "other", "next_obs_x is missing"),
+        ("TRUE", "maybe", "row 3, column terminated"),
+    ],
+)
+def test_a_faulty_log_is_named(old, new, message, tmp_path):
+    (tmp_path / "log.csv").write_text(LOG.replace(old, new))
+    with pytest.raises(ValueError, match=message):
+        rl.read_logs(tmp_path / "log.csv")
