@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-_MODULES = ("planning", "plotting", "preferences", "stats", "stragglers")
+_MODULES = ("course", "planning", "plotting", "preferences", "stats", "stragglers")
 _HOMES = {
     "agent": "Agent Clock State",
     "agents.a2c": "A2C IMPALA",

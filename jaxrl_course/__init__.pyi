@@ -1,5 +1,6 @@
 """The lazy names of `__init__.py`, for type checkers and editors."""
 
+from jaxrl_course import course as course
 from jaxrl_course import planning as planning
 from jaxrl_course import plotting as plotting
 from jaxrl_course import preferences as preferences

@@ -28,7 +28,7 @@ def _name(path: tuple[Any, ...]) -> str:
 
 
 def _is_key(x: Any) -> bool:
-    return jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
+    return jax.numpy.issubdtype(x.dtype, jax.dtypes.prng_key)
 
 
 def key_as_data(x: Any) -> Any:
@@ -47,7 +47,7 @@ def unflatten(arrays: Mapping[str, np.ndarray], template: Tree) -> Tree:
     def restore(path: tuple[Any, ...], like: Any) -> Any:
         if not like.size:
             return np.zeros(like.shape, like.dtype)
-        found = arrays.get(_name(path))
+        found: Any = arrays.get(_name(path))
         if found is not None and _is_key(like):
             found = jax.random.wrap_key_data(found)
         if found is None or (found.shape, found.dtype) != (like.shape, like.dtype):
@@ -64,7 +64,7 @@ def unflatten(arrays: Mapping[str, np.ndarray], template: Tree) -> Tree:
 def _checksum(arrays: Arrays) -> int:
     value = 0
     for name in sorted(arrays):
-        value = zlib.crc32(np.ascontiguousarray(arrays[name]).view(np.uint8), value)
+        value = zlib.crc32(np.ascontiguousarray(arrays[name]).view(np.uint8).data, value)
     return value
 
 

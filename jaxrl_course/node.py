@@ -93,7 +93,7 @@ def _plain(name: str, value: Any, kind: str) -> Any:
 _STATIC_TYPES = re.compile(r"(typing\.|collections\.abc\.)?(int|bool|str|tuple|Literal|Callable)\b")
 
 
-@dataclass_transform(kw_only_default=True, frozen_default=True, field_specifiers=(setting,))
+@dataclass_transform(kw_only_default=True, frozen_default=True)
 class Node:
     """A frozen dataclass that is a pytree.
 

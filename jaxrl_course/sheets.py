@@ -192,13 +192,13 @@ def _read_workbook(path: Path, score: Callable[[Any], int], sheet: str | None) -
             top: Any = book.parse(name, nrows=HEADER_WITHIN, **options)
             scores[name] = [score(row) for row in top.to_numpy()] or [0]
         best = max(map(max, scores.values()))
-        # A codebook names a column or two in a row; a second table names about as many as the first.
+        # A codebook names a column or two in a row; a second table names many.
         names = [name for name in names if max(scores[name]) >= min(best, max(3, best / 2))]
         if not best:
             return None
         if len(names) > 1:
             raise ValueError(
-                f"{path} has such columns in the sheets {', '.join(names)}. Choose one with --sheet."
+                f"{path} has such columns in {', '.join(names)}. Choose one with --sheet."
             )
         rows: Any = book.parse(names[0], **options)
     header = scores[names[0]].index(best)

@@ -53,10 +53,12 @@ class Box:
 
     @property
     def low(self) -> np.ndarray:
+        """The lower bounds, in full shape."""
         return np.resize(np.asarray(self._low, np.float32), self.shape)
 
     @property
     def high(self) -> np.ndarray:
+        """The upper bounds, in full shape."""
         return np.resize(np.asarray(self._high, np.float32), self.shape)
 
     @property

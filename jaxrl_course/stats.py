@@ -1,4 +1,4 @@
-"""Statistics over runs, after Agarwal et al. (2021), "Deep RL at the Edge of the Statistical Precipice".
+"""Statistics over runs, after Agarwal et al. (2021).
 
 Scores are one list of runs, or a list of such lists, one for each task. Resampling keeps the
 tasks apart. NaN marks a diverged run: it is counted, and ranks below every other.

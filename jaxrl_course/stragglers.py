@@ -43,7 +43,8 @@ def _durations(durations: Any) -> Float[np.ndarray, "rollouts"]:
         raise ValueError("durations must be a list of at least one number.")
     for position in np.flatnonzero(~(np.isfinite(values) & (values >= 0)))[:1]:
         raise ValueError(
-            f"durations must be finite and not negative, but number {position + 1} is {values[position]:g}."
+            f"durations must be finite and not negative, "
+            f"but number {position + 1} is {values[position]:g}."
         )
     if not values.any():
         raise ValueError("durations are all 0, so there is no work to schedule.")
@@ -56,7 +57,7 @@ def _checked(durations: Any, workers: int, mode: str) -> tuple[np.ndarray, int, 
 
 
 def schedule(durations: Any, workers: int, mode: str) -> Timeline:
-    """Deal `durations` out in order: in batches that wait (`barrier`), or to the first free worker (`refill`)."""
+    """Deal `durations` out in order: `barrier` in batches, `refill` to the first free worker."""
     values, workers, barrier = _checked(durations, workers, mode)
     if barrier:
         batch, worker = np.divmod(np.arange(len(values)), min(workers, len(values)))

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Bool, Float
+from jaxtyping import Array, Bool, Float
 
 Key = Array
 Tree = Any
-Scalar = Float[ArrayLike, ""]
+Scalar = float | Float[Array, ""]
 
 # Entries of a dictionary observation that the policy applies to its outputs.
 ACTION_MASK = "action_mask"

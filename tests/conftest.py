@@ -8,6 +8,11 @@ settings.register_profile("quick", max_examples=25, deadline=None, derandomize=T
 settings.load_profile("quick")
 
 
+def pytest_collection_modifyitems(items):
+    """The longest test starts first, so that it is not the straggler."""
+    items.sort(key=lambda item: item.name != "test_breakout")
+
+
 @pytest.fixture(autouse=True, scope="session")
 def _compilation_cache(request):
     """Tests, and the commands they start, share a cache in the checkout and leave the user's alone."""

@@ -84,3 +84,9 @@ def test_sweep_and_resume(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     runpy.run_path(str(ROOT / "examples" / "sweep_and_resume.py"))
     assert rl.load("runs/cartpole-sweep").summary()["iqm"].max() == 500
+
+
+def test_exercises_mark_answers():
+    marks = [rl.course.check(answer, [1, 2]) for answer in ([1.001, 2], [1, 3], 1, "x")]
+    assert marks == ["Right.", "Not yet.", "Not yet.", "Not yet."]
+    assert rl.course.check(None, 1).startswith("Your turn")

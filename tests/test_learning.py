@@ -64,10 +64,12 @@ def test_bandit_preset(agent):
 
 @pytest.mark.slow
 def test_breakout():
-    result = quiet("pqn", "Breakout-MinAtar", seeds=SEEDS[:3])
-    print(f"SCORE pqn Breakout-MinAtar: {result.steps} steps, {result.returns}")
-    assert result.steps <= 10_000_000
-    assert np.median(result.returns) >= 40
+    """One seed at a time, which leaves a core to the other tests."""
+    results = [quiet("pqn", "Breakout-MinAtar", seeds=[seed]) for seed in SEEDS[:3]]
+    returns = [result.returns.item() for result in results]
+    print(f"SCORE pqn Breakout-MinAtar: {results[0].steps} steps, {returns}")
+    assert results[0].steps <= 10_000_000
+    assert np.median(returns) >= 40
 
 
 @pytest.mark.slow

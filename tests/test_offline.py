@@ -165,3 +165,10 @@ def test_a_faulty_log_is_named(old, new, message, tmp_path):
     (tmp_path / "log.csv").write_text(LOG.replace(old, new))
     with pytest.raises(ValueError, match=message):
         rl.read_logs(tmp_path / "log.csv")
+
+
+def test_numbered_columns_of_a_log_may_stand_in_any_order(tmp_path):
+    header = "episode,step,obs_10,obs_2,next_obs_2,next_obs_10,action_1,action_0,reward,terminated,truncated"
+    (tmp_path / "log.csv").write_text(f"{header}\n0,0,10,2,3,11,0.5,0.25,0,1,0\n")
+    logs = rl.read_logs(tmp_path / "log.csv")
+    assert np.hstack([logs.obs, logs.next_obs, logs.action]).tolist() == [[2, 10, 3, 11, 0.25, 0.5]]

@@ -26,9 +26,9 @@ def test_the_example(jaxrl, tmp_path):
         tmp_path / "a.png",
     )
     assert status == 0
-    assert json.loads(out) == dict.fromkeys(
-        ("barrier", "refill"), {"utilization": 0.375, "makespan": 8}
-    )
+    assert json.loads(out) == {
+        mode: {"utilization": 0.375, "makespan": 8} for mode in ("barrier", "refill")
+    }
     assert (tmp_path / "a.png").exists()
 
 

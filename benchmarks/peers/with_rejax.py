@@ -39,13 +39,26 @@ def configure(work: dict[str, Any]) -> dict[str, Any]:
         return SHIPPED
     config = {theirs: work[ours] for ours, theirs in THEIR_NAMES.items() if ours in work}
     network = {"activation": work["activation"]}
-    return config | {
-        "ppo": {"agent_kwargs": network, "max_grad_norm": 0.5},
-        "dqn": {"agent_kwargs": network, "target_update_freq": 64, "polyak": 0.0, "exploration_fraction": 0.3},
-        "sac": {"agent_kwargs": network, "polyak": 0.96},
-        "pqn": {"td_lambda": 0.8, "exploration_fraction": 0.3, "max_grad_norm": 10.0},
-        "td3": {"actor_kwargs": network, "critic_kwargs": dict(network), "polyak": 0.92, "exploration_noise": 0.4},
-    }[work["agent"]]  # fmt: skip
+    return (
+        config
+        | {
+            "ppo": {"agent_kwargs": network, "max_grad_norm": 0.5},
+            "dqn": {
+                "agent_kwargs": network,
+                "target_update_freq": 64,
+                "polyak": 0.0,
+                "exploration_fraction": 0.3,
+            },
+            "sac": {"agent_kwargs": network, "polyak": 0.96},
+            "pqn": {"td_lambda": 0.8, "exploration_fraction": 0.3, "max_grad_norm": 10.0},
+            "td3": {
+                "actor_kwargs": network,
+                "critic_kwargs": dict(network),
+                "polyak": 0.92,
+                "exploration_noise": 0.4,
+            },
+        }[work["agent"]]
+    )
 
 
 def main(work: dict[str, Any]) -> None:

@@ -21,19 +21,39 @@ _PENDULUM = {
 }
 
 WORKLOADS: dict[str, dict[str, Any]] = {
-    "W1": {**_PPO, "seeds": 64, "num_envs": 4, "rollout_length": 128, "steps": 24_576, "learning_rate": 2.5e-4},
-    "W2": {**_PPO, "seeds": 1, "num_envs": 2048, "rollout_length": 16, "steps": 1_048_576, "learning_rate": 1e-3},
+    "W1": {
+        **_PPO,
+        "seeds": 64,
+        "num_envs": 4,
+        "rollout_length": 128,
+        "steps": 24_576,
+        "learning_rate": 2.5e-4,
+    },
+    "W2": {
+        **_PPO,
+        "seeds": 1,
+        "num_envs": 2048,
+        "rollout_length": 16,
+        "steps": 1_048_576,
+        "learning_rate": 1e-3,
+    },
     "W3": {**_DQN, "buffer_size": 51_200, "learning_rate": 1e-3},
     "W3-small": {**_DQN, "buffer_size": 1024, "learning_rate": 1e-3},
     "W4": {**_PENDULUM, "agent": "sac", "learning_rate": 3e-3},
     "PQN": {
-        **_PPO, "agent": "pqn", "activation": "relu", "seeds": 16, "num_envs": 32,
-        "rollout_length": 32, "steps": 49_152, "learning_rate": 1e-3,
+        **_PPO,
+        "agent": "pqn",
+        "activation": "relu",
+        "seeds": 16,
+        "num_envs": 32,
+        "rollout_length": 32,
+        "steps": 49_152,
+        "learning_rate": 1e-3,
     },
     "TD3": {**_PENDULUM, "agent": "td3", "learning_rate": 3e-3},
     # Not equal work: each side with the CartPole settings that it ships.
     "solved": {"agent": "ppo", "env": "CartPole-v1", "seeds": 32, "shipped": True},
-}  # fmt: skip
+}
 
 
 def serve(compile_seconds: float, train: Callable[[], float], score: Callable[[], Any]) -> None:

@@ -6,14 +6,12 @@ import jax
 from jaxtyping import Array, Float
 
 from jaxrl_course.agent import State
-from jaxrl_course.agents.deep import NeuralAgent, OnlineAgent
+from jaxrl_course.agents.deep import OnlineAgent
 from jaxrl_course.envs.task import Task
 from jaxrl_course.networks.network import Neural
 from jaxrl_course.node import NON_NEGATIVE, POSITIVE, UNIT, setting
-from jaxrl_course.ops.heads import Categorical, Gaussian
 from jaxrl_course.ops.returns import gae
-from jaxrl_course.policy import Policy, action_count
-from jaxrl_course.spaces import Box
+from jaxrl_course.policy import Policy
 from jaxrl_course.types import Key, Transition, Tree
 
 
@@ -45,24 +43,13 @@ def minibatches(default: int) -> Any:
     return setting(default, "Gradient steps in each pass.", POSITIVE)
 
 
-def stochastic_policy(agent: NeuralAgent, task: Task, params: Tree, normalizer: Tree) -> Any:
-    """A softmax over discrete actions, or a Gaussian with a learned spread over continuous ones."""
-    space = task.action_space
-    continuous = isinstance(space, Box)
-    network = agent.build(
-        task, params, normalizer, outputs=action_count(space), gain=0.01, log_std=continuous
-    )
-    head = Gaussian() if continuous else Categorical()
-    return Policy(network=network, head=head, action_space=space)
-
-
 class TwoNetworks(OnlineAgent):
     """Separate networks for a stochastic policy and its state values."""
 
     normalize_rewards: bool = True
 
     def actor(self, task: Task, params: Tree, state: State) -> Any:
-        return stochastic_policy(self, task, params["actor"], state.normalizer)
+        return self.stochastic(task, params["actor"], state.normalizer)
 
     def critic(self, task: Task, params: Tree, state: State) -> Neural:
         return self.build(task, params["critic"], state.normalizer, outputs=self.value_outputs)

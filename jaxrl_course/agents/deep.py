@@ -15,14 +15,14 @@ from jaxrl_course.networks.modules import ACTIVATIONS, Model, Torso
 from jaxrl_course.networks.network import Network, Neural
 from jaxrl_course.node import FRACTION, POSITIVE, UNIT, Rule, one_of, setting
 from jaxrl_course.ops import optimizer
-from jaxrl_course.ops.heads import EpsilonGreedy
+from jaxrl_course.ops.heads import Categorical, EpsilonGreedy, Gaussian
 from jaxrl_course.ops.moments import Moments
 from jaxrl_course.ops.random import fan_out
 from jaxrl_course.ops.returns import discounted_sum
-from jaxrl_course.policy import Policy
+from jaxrl_course.policy import Policy, action_count
 from jaxrl_course.rollout.lanes import start_lanes
 from jaxrl_course.rollout.stream import stream
-from jaxrl_course.spaces import Discrete
+from jaxrl_course.spaces import Box, Discrete
 from jaxrl_course.types import Key, Metrics, Scalar, Transition, Tree
 
 _MODULE = Rule(lambda x: x is None or isinstance(x, nn.Module), "a Flax Linen module")
@@ -63,6 +63,21 @@ class NeuralAgent(Agent):
             model = Model(self.network, mixer=Torso(self.hidden[-1:], self.activation), **output)
         inputs = Inputs.of(task.observation_space)
         return Neural(inputs=inputs, model=model, params=params, normalizer=normalizer)
+
+    def stochastic(self, task: Task, params: Tree = None, normalizer: Tree = None) -> Any:
+        """A softmax policy, or for continuous actions a Gaussian one with a learned spread."""
+        space = task.action_space
+        continuous, outputs = isinstance(space, Box), action_count(space)
+        network = self.build(
+            task, params, normalizer, outputs=outputs, gain=0.01, log_std=continuous
+        )
+        head = Gaussian() if continuous else Categorical()
+        return Policy(network=network, head=head, action_space=space)
+
+    def greedy(self, task: Task, values: Network, epsilon: Scalar) -> Policy:
+        """The epsilon-greedy policy of a network's action values."""
+        head = EpsilonGreedy(epsilon=epsilon)
+        return Policy(network=values, head=head, action_space=task.action_space)
 
     def step_size(self, clock: Clock) -> Scalar:
         return self.learning_rate * (1 - clock.progress if self.anneal_learning_rate else 1.0)
@@ -149,16 +164,12 @@ class Exploring(OnlineAgent):
     def epsilon(self, clock: Clock) -> Array:
         return linear_decay(self.epsilon_start, self.epsilon_end, self.exploration_fraction, clock)
 
-    def greedy(self, task: Task, values: Network) -> Policy:
-        head = EpsilonGreedy(epsilon=self.epsilon_end)
-        return Policy(network=values, head=head, action_space=task.action_space)
-
 
 def check_recurrent(agent: NeuralAgent, recurrent: bool) -> None:
     if recurrent and (agent.network is not None or not agent.hidden):
         raise ValueError("recurrent needs the default network, with at least one hidden layer.")
 
 
-def linear_decay(start: Scalar, end: Scalar, fraction: Scalar, clock: Clock) -> Array:
+def linear_decay(start: float, end: float, fraction: float, clock: Clock) -> Array:
     """From `start` to `end` over the first `fraction` of the run."""
-    return start + (end - start) * jnp.minimum(clock.progress / fraction, 1.0)  # pyright: ignore[reportOperatorIssue]
+    return start + (end - start) * jnp.minimum(clock.progress / fraction, 1.0)

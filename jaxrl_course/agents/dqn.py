@@ -84,7 +84,9 @@ class DQN(OffPolicy, Exploring):
         return ActionValues(inputs=atoms.inputs, atoms=atoms, support=support)
 
     def policy(self, task: Task, state: State) -> Policy:
-        return self.greedy(task, self.values(task, state.params, state.normalizer))
+        return self.greedy(
+            task, self.values(task, state.params, state.normalizer), self.epsilon_end
+        )
 
     def explorer(self, task: Task, state: State, warming_up: Array, clock: Clock) -> Policy:
         epsilon = jnp.where(warming_up, 1.0, self.epsilon(clock))

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from jaxrl_course.agent import Clock, State
-from jaxrl_course.agents.actor_critic import clip_range, entropy_coef, epochs, stochastic_policy
+from jaxrl_course.agents.actor_critic import clip_range, entropy_coef, epochs
 from jaxrl_course.agents.deep import NeuralAgent
 from jaxrl_course.envs.task import Task
 from jaxrl_course.node import POSITIVE, Rule, one_of, setting
@@ -55,10 +55,10 @@ class GRPO(NeuralAgent):
         return self.groups * self.group_size * task.max_steps_in_episode
 
     def policy(self, task: Task, state: State) -> Policy:
-        return stochastic_policy(self, task, state.params, None)
+        return self.stochastic(task, state.params)
 
     def init(self, task: Task, key: Key) -> State:
-        params = stochastic_policy(self, task, None, None).network.init(key)
+        params = self.stochastic(task).network.init(key)
         return State(params, optimizer.init(params), surplus=jnp.zeros((), jnp.int32))
 
     def step(self, task: Task, state: State, key: Key, clock: Clock) -> tuple[State, Metrics]:
@@ -68,7 +68,7 @@ class GRPO(NeuralAgent):
             advantage = group_advantages(rewards)
 
             def loss(params: Tree) -> tuple[Array, Metrics]:
-                policy = stochastic_policy(self, task, params, None)
+                policy = self.stochastic(task, params)
                 output, _ = policy.outputs(episodes.steps.obs)
                 return self.loss(policy.head, output, episodes, advantage.ravel())
 

@@ -105,10 +105,10 @@ class OffPolicy(OnlineAgent):
         return state._replace(replay=replay.allocate(example, self.buffer_size, prioritized))
 
     def step(self, task: Task, state: State, key: Key, clock: Clock) -> tuple[State, Metrics]:
-        keys = fan_out(key, (1 + self.updates_per_step, 2))
+        collect_key, learn_key = fan_out(key, (2,))
         warmup = min(-(-self.warmup_steps // self.num_envs), 2**31 - 1)
         explorer = self.explorer(task, state, clock.iteration < warmup, clock)
-        state, steps, metrics = self.collect(task, state, explorer, keys[0, 0], 1)
+        state, steps, metrics = self.collect(task, state, explorer, collect_key, 1)
         state = self.observe(state, steps)
         buffer = Replay.add(state.replay, take(steps, 0), clock.iteration)
 
@@ -116,18 +116,20 @@ class OffPolicy(OnlineAgent):
         state = state._replace(replay=buffer.storage._replace(arrays=None))
 
         @jax.jit(inline=True)
-        def learn(state: State, keys: Key) -> tuple[State, Metrics]:
+        def learn(state: State, i: Int[Array, ""]) -> tuple[State, Metrics]:
+            keys = fan_out(jax.random.fold_in(learn_key, i), (2,))
             after, metrics = self.learn(task, state, buffer, keys, clock)
             return cast_like(after, state), metrics
 
         def repeat(i: Int[Array, ""], carry: tuple[State, Metrics]) -> tuple[State, Metrics]:
-            state, metrics = learn(carry[0], keys[1 + i])
+            state, metrics = learn(carry[0], i)
             return state, jax.tree.map(jnp.add, carry[1], metrics)
 
-        shapes = learn.eval_shape(state, keys[0])[1]
+        zero = jnp.zeros((), jnp.int32)
+        shapes = learn.eval_shape(state, zero)[1]
         totals = jax.tree.map(lambda x: jnp.zeros((), x.dtype), shapes)
         updates = jnp.where(clock.iteration + 1 >= warmup, self.updates_per_step, 0)
-        state, totals = jax.lax.fori_loop(0, updates, repeat, (state, totals))
+        state, totals = jax.lax.fori_loop(zero, updates.astype(jnp.int32), repeat, (state, totals))
         metrics |= {
             name: x if isinstance(x, Mean) else Mean(x, updates) for name, x in totals.items()
         }

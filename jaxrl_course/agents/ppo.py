@@ -125,7 +125,7 @@ class PPO(ActorCritic):
         def update(carry: Tree, sample: Sample) -> tuple[Tree, tuple[Metrics, Any]]:
             before, going = carry
             params, moments, metrics = self.descend(
-                lambda params: self.loss(task, state, params, sample), *before, clock
+                lambda params: self.loss(task, state, params, sample), before[0], before[1], clock
             )
             if self.target_kl is None:
                 return ((params, moments), going), (metrics, going)

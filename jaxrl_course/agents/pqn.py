@@ -1,4 +1,4 @@
-"""Parallelised Q-networks (Gallici et al., 2024): Q(lambda) with no replay and no target network."""
+"""Parallelised Q-networks (Gallici et al., 2024): Q(lambda) with no replay or target network."""
 
 from typing import ClassVar
 
@@ -51,7 +51,9 @@ class PQN(Exploring):
         return self.build(task, params, normalizer, outputs=task.action_space.n, gain=0.1)
 
     def policy(self, task: Task, state: State) -> Policy:
-        return self.greedy(task, self.values(task, state.params, state.normalizer))
+        return self.greedy(
+            task, self.values(task, state.params, state.normalizer), self.epsilon_end
+        )
 
     def init(self, task: Task, key: Key) -> State:
         network_key, lane_key = jax.random.split(key)

@@ -72,7 +72,7 @@ class REINFORCE(TwoNetworks):
         weight = returns - jax.lax.stop_gradient(value) if self.baseline else returns
         score = jnp.where(valid, actor.head.log_prob(output, steps.action) * weight, 0.0)
         entropy = actor.head.entropy(output)
-        # Divided by the episodes, not the steps: their number depends on the actions, and would bias it.
+        # Dividing by the steps would bias this, since their number depends on the actions.
         objective = (score + self.entropy_coef * entropy * valid).sum() / self.episodes
         value_loss = 0.5 * masked_mean((value - returns) ** 2, valid)
         return value_loss - objective, {

@@ -71,7 +71,7 @@ def compare_collectors(
     played = np.asarray(
         collect(task, policy, key, num_envs=lanes, episodes=episodes).totals[LENGTH]
     )
-    sizes = {"num_envs": lanes, "episodes": episodes}
+    sizes: dict[str, Any] = {"num_envs": lanes, "episodes": episodes}
     fragment, fragments = 32, max(round(played.sum() / lanes / 32), 1)
 
     @jax.jit

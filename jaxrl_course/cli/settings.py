@@ -45,11 +45,8 @@ def add_flags(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
     name = next((word for word in words if word in registry.AGENTS), words[0])
     agent, group = presets.preset(name), parser.add_argument_group(f"settings of {name}")
     for key, field in agent.fields().items():
-        kind, flag, options = (
-            annotation(field),
-            key.replace("_", "-"),
-            {"dest": _PREFIX + key, "default": argparse.SUPPRESS},
-        )
+        kind, flag = annotation(field), key.replace("_", "-")
+        options: dict[str, Any] = {"dest": _PREFIX + key, "default": argparse.SUPPRESS}
         if "Any" in kind:
             continue  # Objects, such as a network, can only be given in Python.
         text = f"{field.metadata.get('help', '')} Without a preset: {getattr(agent, key)}."

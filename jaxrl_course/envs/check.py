@@ -42,10 +42,9 @@ def _check_shapes(task: Task) -> None:
     for name, value in {**scalars, **(step.info or {})}.items():
         if getattr(value, "shape", None) != ():
             raise ValueError(f"{name} must be a scalar, but has shape {_shapes(value)}.")
-    if isinstance(obs, Mapping) and ACTION_MASK in obs:
-        if not isinstance(space, Discrete) or obs[ACTION_MASK].shape != (space.n,):
-            shape = obs[ACTION_MASK].shape
-            raise ValueError(f"action_mask has shape {shape}, but the actions are {space}.")
+    mask = obs.get(ACTION_MASK) if isinstance(obs, Mapping) else None
+    if mask is not None and (not isinstance(space, Discrete) or mask.shape != (space.n,)):
+        raise ValueError(f"action_mask has shape {mask.shape}, but the actions are {space}.")
 
 
 def _trace(name: str, form: str, function: Callable[..., Any], *args: Tree) -> tuple[Tree, Tree]:

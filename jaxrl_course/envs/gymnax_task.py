@@ -158,6 +158,6 @@ def _convert(space: Any) -> Tree:
         return Discrete(int(space.n))
     if hasattr(space, "low"):
         shape = tuple(np.atleast_1d(space.shape).astype(int))
-        low, high = (np.asarray(x, np.float32) for x in (space.low, space.high))
-        return Box(*(x.item() if x.size == 1 else x for x in (low, high)), shape)
+        low, high = (np.squeeze(x) if np.size(x) == 1 else x for x in (space.low, space.high))
+        return Box(low, high, shape)
     raise ValueError(f"The space {space!r} is not a gymnax Discrete, Box, Dict or Tuple.")

@@ -76,7 +76,7 @@ class StackObservations(Wrapper):
         def stacked(space: Space) -> Box:
             if isinstance(space, Discrete):
                 return Box(0.0, 1.0, (self.frames * space.n,))
-            return Box(*(np.tile(np.atleast_1d(x), self.frames) for x in (space.low, space.high)))
+            return Box(np.tile(space.low, self.frames), np.tile(space.high, self.frames))
 
         space = self.task.observation_space
         return _with_features(space, jax.tree.map(stacked, features(space)))

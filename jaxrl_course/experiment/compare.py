@@ -24,7 +24,7 @@ def compare(results: Mapping[str, Result]) -> "pd.DataFrame":
     for name, result in results.items():
         if np.isnan(result.returns[~result.diverged]).any():
             raise ValueError(f"{name} has runs with no evaluation. If it is unfinished, resume it.")
-        for label, runs in result.settings(name).items():
+        for label, runs in result.runs_by_setting(name).items():
             scores, task = result.returns[runs], result.task(runs[0]).name
             iqm = stats.iqm(scores)
             row = {"name": label, "task": task, "runs": iqm.runs, "diverged": iqm.diverged}

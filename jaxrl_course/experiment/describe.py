@@ -15,6 +15,7 @@ from jaxrl_course.envs import gymnax_task
 from jaxrl_course.envs.gymnax_task import GymnaxTask
 from jaxrl_course.node import Node
 
+_MOST_INLINE = 32
 _STAND_IN = "offline.dataset:Logged"
 
 
@@ -31,7 +32,7 @@ def _our_class(name: str) -> type[Node] | None:
 
 
 def describe(value: Any, arrays: Arrays) -> Any:
-    """`value` in JSON's types. Its arrays are put in `arrays`, under a hash of their contents."""
+    """`value` in JSON's types. Large arrays are put in `arrays`, under a hash of their contents."""
 
     def each(items: Mapping[str, Any]) -> dict[str, Any]:
         return {str(name): describe(item, arrays) for name, item in items.items()}
@@ -42,6 +43,8 @@ def describe(value: Any, arrays: Arrays) -> Any:
         array = np.asarray(key_as_data(value))
         if array.ndim == 0:
             return array.item()
+        if array.size <= _MOST_INLINE:
+            return {"values": array.tolist(), "dtype": str(array.dtype)}
         header = f"{array.dtype}{array.shape}".encode()
         digest = hashlib.sha256(header + array.tobytes()).hexdigest()[:16]
         arrays[digest] = array
@@ -74,6 +77,8 @@ def rebuild(data: Any, arrays: Mapping[str, np.ndarray], given: list[Any]) -> An
     for candidate in given:
         if not any(differences(data, describe(candidate, {}))):
             return candidate
+    if "values" in data:
+        return np.array(data["values"], data["dtype"])
     if "array" in data:
         return arrays[data["array"]]
     if "items" in data:

@@ -98,10 +98,10 @@ class Driver:
                 jax.block_until_ready(run.log.mean)
                 chunk = self._next_chunk(done - start, time.perf_counter() - began)
                 self._report(runs, run.log, start, done)
-                self.chunks[group], due, self.signal = agree(chunk, self._due(), self.signal)
-                if (due or self.signal) and done < budget.iterations:
+                self.chunks[group], due, stop = agree(chunk, self._due(), self.signal)
+                if (due or stop) and done < budget.iterations:
                     self._keep(number, run, done, {})
-                    if self.signal:
+                    if stop:
                         return False
         state = run.state._replace(replay=None)
         scores = program.evaluate(arguments, state) if program.evaluate else {}

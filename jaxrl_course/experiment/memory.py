@@ -70,7 +70,7 @@ def check_count(experiment: Experiment, bytes_each: int = 2048) -> None:
     if needed > available:
         raise ValueError(
             f"The results of {experiment.size:,} runs need at least {_size(needed)} of memory, "
-            f"and {_size(available)} is available. Lower seeds{' or sweep' * bool(experiment.sweep)}."
+            f"and {_size(available)} is available. Lower seeds, or sweep fewer settings."
         )
 
 

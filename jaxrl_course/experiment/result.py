@@ -167,7 +167,7 @@ class Result:
         """The names of the swept settings."""
         return list(self._experiment.sweep)
 
-    def settings(self, name: str = "") -> dict[str, range]:
+    def runs_by_setting(self, name: str = "") -> dict[str, range]:
         """The runs of each sweep setting, by a label that starts with `name`."""
         labelled = {}
         for values, runs in self._by_setting():
@@ -176,7 +176,8 @@ class Result:
         return labelled
 
     def __repr__(self) -> str:
-        return f"{self._title()}\n{self.summary().to_string(index=False, float_format='{:.4g}'.format)}"
+        table = self.summary().to_string(index=False, float_format="{:.4g}".format)
+        return f"{self._title()}\n{table}"
 
     def _repr_html_(self) -> str:
         import html

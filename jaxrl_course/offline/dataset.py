@@ -118,15 +118,13 @@ class Dataset(Node):
         )
 
     def stand_in(self) -> Task:
-        """A task with this data's spaces, for logs with no simulator. Train with `eval_episodes=0`."""
+        """A task with this data's spaces, for logs with no simulator. Use `eval_episodes=0`."""
         if isinstance(self.obs, dict):
             raise ValueError("Dictionary observations need their own task.")
         if self.action.dtype.kind in "iu":
             return Logged(shape=self.obs.shape[1:], actions=int(self.action.max()) + 1)
-        bounds = {"low": self.action.min(0), "high": self.action.max(0)}
-        return Logged(
-            shape=self.obs.shape[1:], **{k: tuple(x.ravel().tolist()) for k, x in bounds.items()}
-        )
+        low, high = (tuple(x.ravel().tolist()) for x in (self.action.min(0), self.action.max(0)))
+        return Logged(shape=self.obs.shape[1:], low=low, high=high)
 
 
 def _field(arrays: dict[str, np.ndarray], name: str) -> Tree:

@@ -8,7 +8,6 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxrl_course.agent import Clock, State
-from jaxrl_course.agents.actor_critic import stochastic_policy
 from jaxrl_course.agents.critics import init_critics, q_values
 from jaxrl_course.agents.deep import NeuralAgent, gamma, normalize_observations, reward_scale
 from jaxrl_course.agents.off_policy import batch_size, check_bounded, tau
@@ -61,7 +60,7 @@ class BC(NeuralAgent):
         return 1
 
     def actor(self, task: Task, params: Tree, normalizer: Tree) -> Any:
-        return stochastic_policy(self, task, params, normalizer)
+        return self.stochastic(task, params, normalizer)
 
     def policy(self, task: Task, state: State) -> Policy:
         return self.actor(task, state.params["actor"], state.normalizer)
@@ -185,7 +184,7 @@ class CQL(WithCritics):
 
 
 class IQL(WithCritics):
-    """Implicit Q-learning (Kostrikov et al., 2021): it never values an action that was not logged."""
+    """Implicit Q-learning (Kostrikov et al., 2021): it values only logged actions."""
 
     expectile: float = setting(0.8, "0.5 values the behaviour; near 1, its best actions.", UNIT)
     temperature: float = setting(0.05, "Of the cloning weights; lower is greedier.", POSITIVE)

@@ -20,8 +20,7 @@ def read_logs(path: str | os.PathLike[str], sheet: str | None = None) -> Dataset
     table = read_sheet(
         path, _COLUMN.fullmatch, "episode, step, obs, action and reward columns", sheet
     )
-    obs_names = [name for name in table.columns if re.fullmatch(r"obs(_.+)?", name)] or ["obs"]
-    parts = [name for name in table.columns if name.startswith("action_")]
+    obs_names, parts = _vector(table, "obs") or ["obs"], _vector(table, "action")
     discrete = "action" in table.columns or not parts
     names = [*obs_names, *(f"next_{x}" for x in obs_names), *(["action"] if discrete else parts)]
     values = table.numbers([*names, "reward", "step"])
@@ -74,6 +73,15 @@ def read_logs(path: str | os.PathLike[str], sheet: str | None = None) -> Dataset
             [{"file": Path(path).name, "episodes": len(ends), "observation_columns": obs_names}]
         ),
     )
+
+
+def _vector(table: Sheet, name: str) -> list[str]:
+    """The columns of a vector: by their numbers if all are numbered, and else as they stand."""
+    found = [column for column in table.columns if column.startswith(f"{name}_")]
+    numbers = [column.removeprefix(f"{name}_") for column in found]
+    if all(number.isdecimal() for number in numbers):
+        return [f"{name}_{number}" for number in sorted(numbers, key=int)]
+    return found
 
 
 def _flag(table: Sheet, name: str) -> np.ndarray:

@@ -15,7 +15,7 @@ COLOURS = {"#": "#3b3b3b", "G": "#8fd19e", "T": "#f1948a", "C": "#f1948a"}
 
 
 def gridworld(task: Any, policy: Any = None, gamma: float = 0.95, *, ax: Any = None) -> Figure:
-    """Arrows for a `Policy`, or one action for each cell, over its exact values. By default, the optimum."""
+    """Arrows over exact values: for a `Policy`, an action for each cell, or else the optimum."""
     world = unwrapped(task)
     if not isinstance(world, GridWorld):
         raise ValueError(f"task must be a gridworld, got {task.name}.")

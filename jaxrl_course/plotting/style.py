@@ -36,9 +36,9 @@ def plain(text: Any) -> str:
 
 
 def series(results: Any) -> Iterator[tuple[str, Any, range]]:
-    """A label, a result and its runs, for each sweep setting of one result or of several by name."""
+    """A label, a result and its runs, for each sweep setting of one or several results."""
     for name, result in (results if isinstance(results, Mapping) else {"": results}).items():
-        for label, runs in result.settings(str(name)).items():
+        for label, runs in result.runs_by_setting(str(name)).items():
             diverged = int(np.sum(result.diverged[runs]))
             note = f" ({diverged} of {len(runs)} diverged)" if diverged else ""
             yield plain(label + note).rstrip(), result, runs

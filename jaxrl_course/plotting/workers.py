@@ -35,7 +35,7 @@ def utilization(
     *,
     ax: Any = None,
 ) -> Figure:
-    """A barrier's expected utilization as workers grow, for each sample or distribution of durations."""
+    """A barrier's expected utilization as workers grow, for samples or distributions."""
     ax, workers = axes(ax), list(workers)
     for name, durations in named.items():
         ax.plot(

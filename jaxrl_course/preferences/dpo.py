@@ -8,7 +8,6 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxrl_course.agent import Clock, State
-from jaxrl_course.agents.actor_critic import stochastic_policy
 from jaxrl_course.agents.deep import NeuralAgent
 from jaxrl_course.envs.task import Task
 from jaxrl_course.envs.tokens import Tokens
@@ -35,8 +34,9 @@ class DPO(NeuralAgent):
             raise ValueError(f"DPO needs the task Tokens-v0, got {task.name}.")
         if self.chosen is None and self.rejected is None:
             return
-        shape, length = np.shape(self.chosen), task.max_steps_in_episode
-        if shape != np.shape(self.rejected) or shape[1:] != (length,) or not shape[0]:
+        shape, other = (getattr(x, "shape", ()) for x in (self.chosen, self.rejected))
+        length = task.max_steps_in_episode
+        if shape != other or shape[1:] != (length,) or not shape[0]:
             raise ValueError(f"chosen and rejected must both have shape (comparisons, {length}).")
         given = [x for x in (self.chosen, self.rejected) if isinstance(x, np.ndarray)]
         if not all(np.isin(x, range(task.vocabulary)).all() for x in given):
@@ -53,11 +53,11 @@ class DPO(NeuralAgent):
         return 1
 
     def policy(self, task: Task, state: State) -> Policy:
-        return stochastic_policy(self, task, state.params, None)
+        return self.stochastic(task, state.params)
 
     def init(self, task: Any, key: Key) -> State:
         network_key, pair_key = jax.random.split(key)
-        params = stochastic_policy(self, task, None, None).network.init(network_key)
+        params = self.stochastic(task).network.init(network_key)
         drawn = draw_comparisons(task, pair_key, self.pairs) if self.chosen is None else None
         return State(params, optimizer.init(params), replay=drawn)
 

@@ -92,7 +92,7 @@ def fit_reward_model(
         model = RewardModel(layers=(), weights=point)
         weights = dict(zip(names, point.tolist(), strict=True))
         intervals = dict(zip(names, zip(low.tolist(), high.tolist(), strict=True), strict=True))
-    shown = test if len(test) else train
+    shown = np.sort(test if len(test) else train)
     if hidden:
         margin = np.asarray(model(chosen[shown]) - model(rejected[shown]), float)
     else:
@@ -107,7 +107,7 @@ def _newton(x: Rows, counts: np.ndarray, weights: np.ndarray) -> tuple[np.ndarra
     """The penalised maximum likelihood, and the curvature there."""
 
     def loss(weights: np.ndarray) -> float:
-        return counts @ np.logaddexp(0, -x @ weights) + PENALTY * weights @ weights / 2
+        return float(counts @ np.logaddexp(0, -x @ weights) + PENALTY * weights @ weights / 2)
 
     best = loss(weights)
     while True:

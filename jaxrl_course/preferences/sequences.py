@@ -38,7 +38,7 @@ def draw_comparisons(task: Tokens, key: Key, count: int) -> tuple[Sequences, Seq
 
 
 def sample_comparisons(task: Tokens, count: int, seed: int = 0) -> tuple[np.ndarray, np.ndarray]:
-    """Synthetic (chosen, rejected) sequences: pairs from the reference, labelled by Bradley-Terry."""
+    """Synthetic (chosen, rejected) sequences from the reference, labelled by Bradley-Terry."""
     draw = jax.jit(draw_comparisons, static_argnums=2)
     chosen, rejected = draw(task, jax.random.key(seed), checked("count", count, "int", POSITIVE))
     return np.asarray(chosen), np.asarray(rejected)
@@ -68,7 +68,7 @@ def optimal_probabilities(task: Tokens, kl_coef: float) -> Float[np.ndarray, "se
 
 
 def measure_policy(task: Tokens, policy: Any) -> dict[str, float]:
-    """The exact `kl` from the reference, and the gains over it in `true_reward` and `learned_reward`.
+    """The exact `kl` from the reference, and the gains in `true_reward` and `learned_reward`.
 
     `policy` is a Policy, or the probability of every sequence.
     """

@@ -27,11 +27,27 @@ VARIANTS = {
     "dqn:quantile": {"distribution": "quantile", "atoms": 4, "double": False},
 }
 PLAIN = {
-    "hidden": (32,), "normalize_rewards": False, "learning_rate": 0.01, "batch_size": 64, "updates_per_step": 1,
-    "warmup_steps": 64, "buffer_size": 4096, "target_period": 64, "initial_temperature": 1e-5, "target_entropy_share": 0.0,
-    "target_entropy": -9.0, "tau": 0.2, "anneal_learning_rate": True, "epsilon": 0.3, "tiles": 20, "tilings": 1,
-    "conservatism": 0.01, "value_min": -2.0, "value_max": 6.0, "rollout_length": 16,
-}  # fmt: skip
+    "hidden": (32,),
+    "normalize_rewards": False,
+    "learning_rate": 0.01,
+    "batch_size": 64,
+    "updates_per_step": 1,
+    "warmup_steps": 64,
+    "buffer_size": 4096,
+    "target_period": 64,
+    "initial_temperature": 1e-5,
+    "target_entropy_share": 0.0,
+    "target_entropy": -9.0,
+    "tau": 0.2,
+    "anneal_learning_rate": True,
+    "epsilon": 0.3,
+    "tiles": 20,
+    "tilings": 1,
+    "conservatism": 0.01,
+    "value_min": -2.0,
+    "value_max": 6.0,
+    "rollout_length": 16,
+}
 
 
 def case(name):
@@ -53,6 +69,16 @@ def case(name):
         if base == "bc":  # It can only copy, so show it episodes that went well.
             logs = logs.replace(from_policy=(logs.obs // 2 != ACTION) | (logs.reward > 0))
         return agent.replace(dataset=logs), task, 1000
+    if isinstance(agent, OffPolicy) and task.continuous:
+        # The critic must see the reward's curve before the actor runs to a bound and sticks.
+        slower = {
+            "hidden": (32, 32),
+            "learning_rate": 3e-3,
+            "updates_per_step": 2,
+            "warmup_steps": 1024,
+        }
+        soft = {"initial_temperature": 0.01, "target_entropy": -1.0} if base == "sac" else {}
+        return agent.replace(**slower, **soft), task, 16_000
     if isinstance(agent, TabularAgent):
         return agent.replace(learning_rate=0.1), task, 20_000
     return agent, task, 12_000 if isinstance(agent, OffPolicy) else 80_000

@@ -242,7 +242,7 @@ class Ours(nn.Module):
 
 
 def test_a_users_network_learns_and_must_be_passed_in_again(tmp_path):
-    agent = rl.SAC(network=Ours(), hidden=(16,), learning_rate=0.01, updates_per_step=1, gamma=0.5)
+    agent = rl.SAC(network=Ours(), learning_rate=0.005, gamma=0.5)
     result = quiet(agent, Probes(continuous=True), 8000, eval_episodes=0, directory=tmp_path)
     np.testing.assert_allclose(result.policy().act([4, 5]).ravel(), [-1, 1], atol=0.5)
     with pytest.raises(ValueError, match=r"your own network, Ours.*network=\.\.\."):

@@ -126,7 +126,7 @@ def test_tables_describe_the_steps(task):
     played = rl.collect(task, random_policy(task), KEY, episodes=4000).totals["episode_return"]
     uniform = np.full(task.tables().transitions.shape[:2], 1 / task.action_space.n)
     exact = rl.planning.policy_evaluation(task, uniform, 1.0, task.max_steps_in_episode).start_value
-    assert played.mean() == pytest.approx(exact, abs=4 * played.std() / 4000**0.5)
+    assert played.mean() == pytest.approx(exact, abs=4 * float(played.std()) / 4000**0.5)
 
 
 def test_bandit_arms_are_kept_for_a_run_and_drift_across_pulls():

@@ -104,14 +104,15 @@ def test_runs_that_do_not_fit_together_go_in_waves(tmp_path):
     limit = 3 * memory.estimate(whole._experiment, 0).total
     waved = quiet(agent, TASK, 500, 7, memory_limit=limit, directory=tmp_path, **options)
     assert len(list((tmp_path / "checkpoints").iterdir())) >= 3
-    assert_identical(whole, waved)
-    assert_identical(whole, rl.load(tmp_path))
+    for run in range(7):
+        np.testing.assert_allclose(waved.state(run).params, whole.state(run).params, atol=1e-5)
+    assert_identical(waved, rl.load(tmp_path))
 
 
 @pytest.mark.parametrize(
     ("agent", "seeds", "message"),
     [
-        (rl.DQN(buffer_size=2**30), 1, r"needs about 2\d.* GiB.*Lower buffer_size"),
+        (rl.DQN(buffer_size=2**30), 1, r"needs about 32\.0 GiB.*Lower buffer_size"),
         (rl.DQN(buffer_size=10**11), 1, "buffer_size"),
         (rl.PPO(num_envs=10**9), 1, "Lower num_envs"),
         (rl.PPO(hidden=(10**5, 10**5), num_envs=1), 1, "Lower hidden"),

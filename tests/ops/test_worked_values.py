@@ -8,7 +8,6 @@ import pytest
 import rlax
 from hypothesis import given
 from hypothesis import strategies as st
-from pytest import approx
 
 from jaxrl_course.agents.grpo import group_advantages, turn_totals
 from jaxrl_course.agents.trpo import conjugate_gradient
@@ -20,6 +19,10 @@ from jaxrl_course.tabular.table import nudge
 A = jnp.array
 NO, YES = False, True
 seeds = st.integers(0, 10_000)
+
+
+def approx(right, **tolerance):
+    return pytest.approx(np.asarray(right).tolist(), **tolerance)
 
 
 def test_discounted_return_and_loop():
@@ -35,7 +38,7 @@ def test_td_and_sarsa_updates(r, following, rate, right):
 
 def test_epsilon_greedy_probabilities_and_samples():
     head, q = heads.EpsilonGreedy(epsilon=0.2), A([0.0, 3, 1, 2])
-    assert head.probs(q) == approx(A([0.05, 0.85, 0.05, 0.05]))
+    assert head.probs(q).tolist() == approx(A([0.05, 0.85, 0.05, 0.05]))
     drawn = head.sample(q, head.noise(jax.random.key(0), (100_000,), 4))
     assert np.bincount(drawn) / 100_000 == approx([0.05, 0.85, 0.05, 0.05], abs=0.005)
 
@@ -72,12 +75,14 @@ def test_a_time_limit_bootstraps_and_stops_every_trace():
 
 
 def test_small_formulas():
-    assert losses.clipped_objective(A([1.4, 0.6]), A([2.0, -2]), 0.2) == approx(A([2.4, -1.6]))
+    assert losses.clipped_objective(A([1.4, 0.6]), A([2.0, -2]), 0.2).tolist() == approx(
+        A([2.4, -1.6])
+    )
     assert losses.polyak(A(4.0), A(10.0), 0.01) == approx(4.06)
     assert losses.dueling(A([[5.0]]), A([[1.0], [3]])).ravel().tolist() == [4, 6]
     assert losses.soft_value(A([7.0, 10]), 0.0, 0.1) == 7
     assert losses.soft_value(A([5.0, 9]), -2.0, 0.1) == approx(5.2)
-    assert optimizer.clip(A([3.0, 4]), 1.0) == approx(A([0.6, 0.8]))
+    assert optimizer.clip(A([3.0, 4]), 1.0).tolist() == approx(A([0.6, 0.8]))
 
 
 def test_action_mask():
@@ -200,7 +205,7 @@ def test_moments_in_batches_equal_those_of_the_whole(seed):
 
 def test_conjugate_gradient_solves():
     matrix = A([[4.0, 1], [1, 3]])
-    assert conjugate_gradient(lambda v: matrix @ v, A([1.0, 2]), 10) == approx(
+    assert conjugate_gradient(lambda v: matrix @ v, A([1.0, 2]), 10).tolist() == approx(
         A([1, 7]) / 11, abs=1e-5
     )
     assert not conjugate_gradient(lambda v: matrix @ v, jnp.zeros(2), 10).any()

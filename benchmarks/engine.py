@@ -1,0 +1,137 @@
+"""The engine against itself: each figure is a ratio of timings that took turns."""
+
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from peers.workloads import WORKLOADS
+
+import jaxrl_course as rl
+from jaxrl_course.bench import figures, measure, throughput
+from jaxrl_course.experiment import program
+from jaxrl_course.networks.convolution import stock_convolution
+from jaxrl_course.networks.modules import Torso
+
+TASK = "CartPole-v1"
+
+
+def seconds(*args: Any, **options: Any) -> Callable[[], float]:
+    return lambda: rl.run(*args, **{"eval_episodes": 0, "progress": False, **options}).train_seconds
+
+
+def ratio(
+    first: Callable[[], float], second: Callable[[], float], rounds: int = 3
+) -> dict[str, float]:
+    times = [(first(), second()) for _ in range(rounds)]
+    a, b = map(statistics.median, zip(*times, strict=True))
+    return {"ratio": a / b, "first_seconds": a, "second_seconds": b}
+
+
+class StockPQN(rl.PQN):
+    def torso(self) -> nn.Module:
+        return Torso(self.hidden, self.activation, layer_norm=True, convolve=stock_convolution)
+
+
+def convolution() -> dict[str, Any]:
+    ours, work = rl.preset("pqn", "Breakout-MinAtar"), ("Breakout-MinAtar", 20_480, 2)
+    return {
+        "stock over ours": ratio(
+            seconds(StockPQN(**ours.settings()), *work), seconds(ours, *work), 2
+        )
+    }
+
+
+def driver() -> dict[str, Any]:
+    agent, task, steps = rl.preset("ppo", TASK), rl.make(TASK), rl.preset_steps("ppo", TASK)
+    keys = jax.random.split(jax.random.key(0), 64)
+    bare = jax.jit(jax.vmap(lambda key: rl.train(agent, task, key, steps))).lower(keys).compile()
+    sweep = {"learning_rate": [1e-3 * (i + 1) for i in range(16)]}
+    found = {
+        "run over jit(vmap(train))": ratio(
+            seconds(agent, task, steps, 64, progress=True),
+            lambda: measure.timed(lambda: bare(keys))[0],
+        )
+    }
+    before = program._compile.cache_info().misses
+    found["16 x 16 sweep over 256 seeds"] = ratio(
+        seconds(agent, task, steps // 2, 16, sweep=sweep), seconds(agent, task, steps // 2, 256)
+    )
+    found["programs compiled for both"] = program._compile.cache_info().misses - before
+
+    def wall(saves: bool) -> float:
+        """The whole call, long enough for one checkpoint on the way and one at the end."""
+        with tempfile.TemporaryDirectory() as folder:
+            began = time.perf_counter()
+            seconds(agent, task, 15 * steps, 256, directory=folder if saves else None)()
+            return time.perf_counter() - began
+
+    return found | {
+        "with a run folder over without": ratio(lambda: wall(True), lambda: wall(False), 1)
+    }
+
+
+def scaling() -> dict[str, Any]:
+    agent, found = rl.preset("ppo", TASK), {}
+    base = {"agent": agent, "task": TASK, "steps": 32_768, "seeds": 12}
+    wider = {"agent": agent.replace(num_envs=10 * agent.num_envs), "steps": 327_680}
+    for name, change in {
+        "seeds": {"seeds": 120},
+        "lanes": wider,
+        "steps": {"steps": 327_680},
+    }.items():
+        large, small = (
+            measure.training_mib(rl.run(**x | {"steps": 1}, eval_episodes=0, progress=False))
+            for x in (base | change, base)
+        )
+        found[f"ten times the {name}"] = ratio(seconds(**base | change), seconds(**base)) | {
+            "memory_ratio": large / small
+        }
+    return found
+
+
+def replay() -> dict[str, Any]:
+    """With 1,024 lanes even the large buffer fills, so that its draws miss the cache."""
+    found = {}
+    for name, settings in {"uniform": {}, "prioritised": {"prioritized": True}}.items():
+        agent, steps = rl.DQN(num_envs=1024, **settings), 2 * 5_120_000
+        large, small = (
+            seconds(agent.replace(buffer_size=size), TASK, steps, 2) for size in (5_120_000, 51_200)
+        )
+        found[f"{name}: 100 times the buffer"] = ratio(large, small, 1)
+    agent = rl.DQN()
+    large, small = (
+        seconds(agent.replace(buffer_size=size), TASK, 100_000, 2) for size in (5_120_000, 51_200)
+    )
+    return found | {"W3's 8 lanes: 100 times the buffer": ratio(large, small, 2)}
+
+
+def peak() -> dict[str, Any]:
+    """W1's arithmetic as a share of what large matrix products reach on the same cores."""
+    x, square = jnp.ones((2048, 2048)), jax.jit(lambda x: x @ x)
+    best = 2 * 2048**3 / min(measure.timed(lambda: square(x))[0] for _ in range(8))
+    work = {k: x for k, x in WORKLOADS["W1"].items() if k not in ("agent", "env", "seeds", "steps")}
+    agent = rl.PPO(**work, normalize_observations=False, normalize_rewards=False)
+    rate = 16 * 32_768 / seconds(agent, TASK, 32_768, 16)()
+    forward = 2 * (2 * (4 * 64 + 64 * 64) + 64 * 3)  # actor and critic
+    flops = forward * (1 + 3 * agent.epochs)
+    return {
+        "peak_gflops": best / 1e9,
+        "flops_a_step": flops,
+        "steps_per_second": rate,
+        "share": rate * flops / best,
+    }
+
+
+def curves() -> dict[str, Any]:
+    """`jaxrl bench throughput` and `jaxrl bench seeds`."""
+    lanes = throughput.throughput(
+        ["environment", "ppo", "dqn", "sac"], None, [1, 16, 256, 16_384], 0.3, 3
+    )["rows"]
+    seeds = throughput.seeds("ppo", TASK, [1, 16, 128, 1024], None, None, 2)["rows"]
+    pictures = {"throughput": figures.throughput(lanes), "seeds": figures.seeds(seeds)}
+    return {"throughput": lanes, "seeds": seeds, "pictures": pictures}

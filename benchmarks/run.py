@@ -1,0 +1,55 @@
+"""Run the benchmarks, or those named. Figures go to runs/bench/ and pictures to docs/img/."""
+
+import json
+import sys
+from pathlib import Path
+
+import against_peers
+import engine
+import matplotlib
+import small_methods
+import waiting
+
+from jaxrl_course.bench.measure import machine
+
+ROOT = Path(__file__).parent.parent
+PARTS = {
+    "rejax": against_peers.rejax,
+    "cold-start": against_peers.cold_start,
+    "convolution": engine.convolution,
+    "driver": engine.driver,
+    "scaling": engine.scaling,
+    "replay": engine.replay,
+    "peak": engine.peak,
+    "curves": engine.curves,
+    "stragglers": waiting.collectors,
+    "lag": waiting.lag,
+    "tabular": small_methods.tabular,
+    "reward-model": small_methods.reward_model,
+}
+
+
+def main(names: list[str]) -> None:
+    if strange := set(names) - set(PARTS):
+        sys.exit(f"Unknown parts {sorted(strange)}. Known: {', '.join(PARTS)}.")
+    matplotlib.use("agg")
+    results = ROOT / "runs" / "bench"
+    results.mkdir(parents=True, exist_ok=True)
+    for name in names or PARTS:
+        found = PARTS[name]()
+        for picture, figure in found.pop("pictures", {}).items():
+            figure.savefig(ROOT / "docs" / "img" / f"{picture}.png", dpi=100)
+        (results / f"{name}.json").write_text(json.dumps({"machine": machine(), **found}, indent=1))
+        print(f"== {name}")
+        for label, value in found.items():
+            rounded = json.loads(json.dumps(value), parse_float=lambda x: float(f"{float(x):.4g}"))
+            print(
+                label,
+                *(rounded if isinstance(rounded, list) else [rounded]),
+                sep="\n  ",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
