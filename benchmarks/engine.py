@@ -59,19 +59,19 @@ def driver() -> dict[str, Any]:
     }
     before = program._compile.cache_info().misses
     found["16 x 16 sweep over 256 seeds"] = ratio(
-        seconds(agent, task, steps // 2, 16, sweep=sweep), seconds(agent, task, steps // 2, 256)
+        seconds(agent, task, steps // 4, 16, sweep=sweep), seconds(agent, task, steps // 4, 256), 7
     )
     found["programs compiled for both"] = program._compile.cache_info().misses - before
 
     def wall(saves: bool) -> float:
-        """The whole call, long enough for one checkpoint on the way and one at the end."""
+        """A whole call of some seconds, which saves far more often than once a minute."""
         with tempfile.TemporaryDirectory() as folder:
             began = time.perf_counter()
-            seconds(agent, task, 15 * steps, 256, directory=folder if saves else None)()
+            seconds(agent, task, steps, 256, directory=folder if saves else None)()
             return time.perf_counter() - began
 
     return found | {
-        "with a run folder over without": ratio(lambda: wall(True), lambda: wall(False), 1)
+        "with a run folder over without": ratio(lambda: wall(True), lambda: wall(False))
     }
 
 

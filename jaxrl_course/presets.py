@@ -104,7 +104,10 @@ PRESETS: dict[tuple[str, str], dict[str, Any]] = {
         "normalize_observations": False,
         "normalize_rewards": False,
     },
-    **{("ppo", game): {**_MINATAR, "epochs": 2, "minibatches": 8} for game in _MINATAR_GAMES},
+    **{
+        ("ppo", game): {**_MINATAR, "epochs": 2, "minibatches": 8, "learning_rate": 3e-3}
+        for game in _MINATAR_GAMES
+    },
     ("dqn", "GridWorld-v0"): {"steps": 20_000, "gamma": 0.95, "normalize_rewards": False},
     ("dqn", "Bandit-v0"): {
         "steps": 16_000,

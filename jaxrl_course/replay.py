@@ -105,7 +105,15 @@ def draw_prioritized(
 ) -> tuple[Int[Array, "count"], Float[Array, "count"]]:
     """Indices in proportion to priority, and importance weights whose largest is 1."""
     uniform = random.uniform(key, (len(priorities.tree), count))
-    index, priority = sum_tree.draw(priorities.tree, uniform)
+    # The condition always holds. It makes the draw one operation, which XLA can see is over before
+    # `reprioritize` writes; fused with its neighbours, it costs two copies of the tree.
+    index, priority = jax.lax.cond(
+        uniform[0, 0] > 0,
+        sum_tree.draw,
+        lambda _, uniform: (jnp.zeros(count, jnp.int32), uniform[0]),
+        priorities.tree,
+        uniform,
+    )
     return index, (priority.min() / priority) ** correction
 
 

@@ -189,7 +189,7 @@ def _read_workbook(path: Path, score: Callable[[Any], int], sheet: str | None) -
         options: dict[str, Any] = {"header": None, "keep_default_na": False, "na_values": [""]}
         scores = {}
         for name in names:
-            top: Any = book.parse(name, nrows=HEADER_WITHIN, **options)
+            top: Any = pd.read_excel(book, name, nrows=HEADER_WITHIN, **options)
             scores[name] = [score(row) for row in top.to_numpy()] or [0]
         best = max(map(max, scores.values()))
         # A codebook names a column or two in a row; a second table names many.
@@ -200,7 +200,7 @@ def _read_workbook(path: Path, score: Callable[[Any], int], sheet: str | None) -
             raise ValueError(
                 f"{path} has such columns in {', '.join(names)}. Choose one with --sheet."
             )
-        rows: Any = book.parse(names[0], **options)
+        rows: Any = pd.read_excel(book, names[0], **options)
     header = scores[names[0]].index(best)
     cells = _named(rows.iloc[header + 1 :].infer_objects(), rows.iloc[header], header + 2)
     return Sheet(f"{path}, sheet {names[0]}", cells)

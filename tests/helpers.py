@@ -10,12 +10,11 @@ import pytest
 
 import jaxrl_course as rl
 from jaxrl_course import checkpoint
-from jaxrl_course.bench.throughput import random_policy
+from jaxrl_course.bench.throughput import random_policy as random_policy
 
 ROOT = Path(__file__).parent.parent
 KEY = jax.random.key(0)
 CONSTANT, OBSERVATION, ACTION, LATER, ENDLESS = range(5)
-__all__ = ["random_policy"]
 
 
 class Probes(rl.Task):

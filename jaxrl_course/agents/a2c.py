@@ -42,7 +42,7 @@ class A2C(ActorCritic):
             old_value, log_ratio = jax.lax.stop_gradient((value, log_prob - behaviour_log_prob))
             advantage = self.weigh(steps, reward, old_value, next_value, jnp.exp(log_ratio))
             terms = {
-                "policy_loss": -(log_prob * losses.standardize(advantage)).mean(),
+                "policy_loss": -(log_prob * self.policy_weight(advantage)).mean(),
                 "value_loss": 0.5 * ((value - old_value - advantage) ** 2).mean(),
                 "entropy": actor.head.entropy(output).mean(),
                 "explained_variance": losses.explained_variance(old_value, old_value + advantage),
@@ -65,6 +65,9 @@ class A2C(ActorCritic):
     ) -> PerStep:
         """The advantages, given each action's probability now over its probability when taken."""
         return self.advantages(steps, reward, value, next_value)
+
+    def policy_weight(self, advantage: PerStep) -> PerStep:
+        return losses.standardize(advantage)
 
 
 class IMPALA(A2C):
@@ -102,3 +105,7 @@ class IMPALA(A2C):
         return returns.vtrace(
             reward, discount, steps.done, value, next_value, ratio, self.trace_lambda
         )
+
+    def policy_weight(self, advantage: PerStep) -> PerStep:
+        """Not centred: off-policy, a constant with no importance ratio would bias the gradient."""
+        return advantage

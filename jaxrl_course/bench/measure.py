@@ -11,7 +11,6 @@ from typing import Any
 import jax
 
 from jaxrl_course import backend
-from jaxrl_course.experiment import memory
 from jaxrl_course.experiment.api import run
 from jaxrl_course.experiment.folder import versions
 from jaxrl_course.experiment.program import Layout, program_for
@@ -64,7 +63,7 @@ def program_mib(compiled: Any) -> float:
 def training_mib(result: Result) -> float:
     """The peak of the program that trained `result`, over all devices."""
     experiment = result._experiment
-    runs = memory.plan(experiment)[0]
+    runs = result._outcomes[0].runs
     layout = Layout.of(experiment, runs[0], len(runs))
     program = program_for(experiment, runs[0], layout, layout.arguments(experiment, runs))
     return program_mib(program.advance) * layout.mesh.size

@@ -108,21 +108,20 @@ def compare_collectors(
     ]
 
 
-def on_device(workloads: Sequence[str], lanes: Sequence[int], repeats: int) -> list[dict[str, Any]]:
-    lanes, repeats = (
-        checked("lanes", lanes, "tuple[int, ...]", POSITIVE),
-        checked("repeats", repeats, "int", POSITIVE),
-    )
+def on_device(
+    workloads: Sequence[str], lanes: Sequence[int] | None, repeats: int
+) -> list[dict[str, Any]]:
+    """By default real tasks stop at 256 lanes, since more take minutes on a CPU."""
+    counts = checked("lanes", lanes or (4, 32, 256, 4096), "tuple[int, ...]", POSITIVE)
+    repeats = checked("repeats", repeats, "int", POSITIVE)
     for name in set(workloads) - {*DISTRIBUTIONS, *HALF_TRAINED}:
         raise unknown("workload", name, [*DISTRIBUTIONS, *HALF_TRAINED])
     rows = []
     for name in tqdm(workloads, leave=False):
         task, policy = workload(name)
-        rows += [
-            {"workload": name, **row}
-            for n in lanes
-            for row in compare_collectors(task, policy, n, repeats)
-        ]
+        for count in counts if lanes or name in DISTRIBUTIONS else counts[:-1]:
+            found = compare_collectors(task, policy, count, repeats)
+            rows += [{"workload": name, **row} for row in found]
     return rows
 
 

@@ -65,7 +65,11 @@ def _environment(task: Task, lanes: int, seconds: float, repeats: int) -> dict[s
 def _training(name: str, task: Task, lanes: int, seconds: float, repeats: int) -> dict[str, float]:
     """The agent's default settings, with no warm-up so that every iteration learns."""
     agent = presets.preset(name)
-    changes = {"num_envs": lanes, "warmup_steps": 0, "buffer_size": math.lcm(lanes, 2**16)}
+    changes = {
+        "num_envs": lanes,
+        "warmup_steps": 0,
+        "buffer_size": lanes * math.ceil(2**16 / lanes),
+    }
     agent = agent.replace(
         **{k: x for k, x in changes.items() if k in agent.settings() or k == "num_envs"}
     )

@@ -61,7 +61,7 @@ def register(commands: Any) -> None:
     add(
         "--workloads", nargs="+", default=_WORKLOADS, help="on the device: " + ", ".join(_WORKLOADS)
     )
-    add("--lanes", default=[4, 32, 256, 4096], **counts)
+    add("--lanes", help="default 4 32 256 4096; real tasks stop at 256", **counts)
 
 
 def _report(args: Arguments, report: dict[str, Any], figure: str, more: str = "") -> None:

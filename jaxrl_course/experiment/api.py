@@ -16,7 +16,7 @@ from jaxrl_course.experiment import memory
 from jaxrl_course.experiment.driver import Driver
 from jaxrl_course.experiment.folder import Folder
 from jaxrl_course.experiment.outcome import LOG_MEAN, Outcome
-from jaxrl_course.experiment.program import spreads_lanes
+from jaxrl_course.experiment.program import agree, spreads_lanes
 from jaxrl_course.experiment.result import Result
 from jaxrl_course.experiment.spec import Experiment
 from jaxrl_course.node import NON_NEGATIVE, POSITIVE, checked
@@ -87,6 +87,8 @@ def run(
     memory_limit = checked("memory_limit", memory_limit, "int | None", POSITIVE)
     memory.check_count(experiment)
     experiment.check()
+    if memory_limit is None:  # The least that any host has, so that all make the same plan.
+        memory_limit = -agree(-(memory.device_memory() >> 20))[0] << 20
     waves = []
     for runs in memory.plan(experiment, memory_limit):
         alone = 2 * len(runs) <= jax.device_count() and spreads_lanes(experiment, runs[0])

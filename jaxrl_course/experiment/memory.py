@@ -81,11 +81,15 @@ def _refuse(needed: int, available: int, settings: str) -> ValueError:
     )
 
 
-def plan(experiment: Experiment, limit: int | None = None) -> list[list[int]]:
-    """The runs of each wave. A wave's runs share a program and fit in memory together."""
+def device_memory() -> int:
+    """What training may use: most of one accelerator's memory, or of the host's."""
     stats = jax.local_devices()[0].memory_stats() or {}
-    available = limit or int(0.8 * stats.get("bytes_limit", 0) or 0.8 * host_memory())
-    shared = not stats  # CPU devices divide one memory.
+    return int(0.8 * (stats.get("bytes_limit") or host_memory()))
+
+
+def plan(experiment: Experiment, available: int) -> list[list[int]]:
+    """The runs of each wave. A wave's runs share a program and fit in memory together."""
+    shared = jax.default_backend() == "cpu"  # CPU devices divide one memory.
     waves = []
     for runs in experiment.groups:
         _, agent, task = experiment.variant(runs[0])

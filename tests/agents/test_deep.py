@@ -299,3 +299,19 @@ def test_impala_acts_with_the_policy_of_lag_updates_ago():
         Watched(policy_lag=2, num_envs=1, rollout_length=1, hidden=()), Counter(), KEY, 6
     )
     assert metrics["version"].tolist() == [0, 0, 0, 1, 2, 3]
+
+
+def test_vtrace_learns_nothing_from_actions_the_policy_would_no_longer_take():
+    """The behaviour is uniform and the policy all but always takes 0, so 1 has no weight."""
+
+    class PaysOne(Counter):
+        def step(self, time, action, key):
+            return time, rl.TimeStep(jnp.zeros(1), 1.0 - action, True)
+
+    agent, task = rl.IMPALA(hidden=(), entropy_coef=0.0, normalize_rewards=False), PaysOne()
+    state = agent.init(task, KEY)
+    behaviour = agent.policy(task, state)
+    sure = {"Dense_0": {"kernel": jnp.zeros((1, 2)), "bias": jnp.array([20.0, 0.0])}}
+    state = state._replace(params=state.params | {"actor": sure})
+    _, metrics = jax.jit(lambda: agent.learn_from(behaviour, task, state, KEY, rl.Clock(0, 1)))()
+    assert metrics["policy_loss"] == pytest.approx(0, abs=1e-5)
