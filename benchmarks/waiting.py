@@ -54,7 +54,7 @@ def lag() -> dict[str, Any]:
     table = rl.run(
         "impala",
         "CartPole-v1",
-        200_000,
+        400_000,
         range(1000, 1016),
         sweep=sweep,
         eval_episodes=32,

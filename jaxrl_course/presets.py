@@ -175,7 +175,7 @@ PRESETS: dict[tuple[str, str], dict[str, Any]] = {
     },
     ("reinforce", "GridWorld-v0"): {**_SMALL, "steps": 60_000, "learning_rate": 1e-2},
     ("a2c", "CartPole-v1"): {**_LONG_TRACE, "steps": 400_000},
-    ("impala", "CartPole-v1"): {**_LONG_TRACE, "steps": 400_000},
+    ("impala", "CartPole-v1"): {**_LONG_TRACE, "steps": 400_000, "learning_rate": 4e-3},
     ("trpo", "CartPole-v1"): {**_SMALL, "steps": 80_000},
     ("grpo", "ToolUse-v0"): {"hidden": (32,), "entropy_coef": 0.1},
     **{(name, "CliffWalking-v0"): _CLIFF for name in ("q-learning", "sarsa", "expected-sarsa")},

@@ -14,7 +14,7 @@ def agent_for(work: dict[str, Any]) -> rl.Agent:
     if work.get("shipped"):
         return rl.preset(work["agent"], work["env"])
     settings = {k: x for k, x in work.items() if k not in ("agent", "env", "seeds", "steps")}
-    more = {"dqn": {"target_period": 64, "reward_scale": 0.1}}.get(work["agent"], {})
+    more = {"dqn": {"target_period": 256, "reward_scale": 0.1}}.get(work["agent"], {})
     return rl.preset(work["agent"], hidden=(64, 64), gamma=0.99, **PLAIN, **settings, **more)
 
 

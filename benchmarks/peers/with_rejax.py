@@ -45,7 +45,7 @@ def configure(work: dict[str, Any]) -> dict[str, Any]:
             "ppo": {"agent_kwargs": network, "max_grad_norm": 0.5},
             "dqn": {
                 "agent_kwargs": network,
-                "target_update_freq": 64,
+                "target_update_freq": 256,
                 "polyak": 0.0,
                 "exploration_fraction": 0.3,
             },

@@ -11,7 +11,7 @@ from typing import Any
 
 _PPO = {"agent": "ppo", "env": "CartPole-v1", "epochs": 4, "minibatches": 4, "activation": "tanh"}
 _REPLAY = {"num_envs": 8, "batch_size": 128, "warmup_steps": 128, "activation": "relu", "seeds": 16}
-_DQN = {**_REPLAY, "agent": "dqn", "env": "CartPole-v1", "updates_per_step": 2, "steps": 8192}
+_DQN = {**_REPLAY, "agent": "dqn", "env": "CartPole-v1", "updates_per_step": 2, "steps": 12_288}
 _PENDULUM = {
     **_REPLAY,
     "env": "Pendulum-v1",
