@@ -14,6 +14,7 @@ from jaxtyping import Array, Float, Int
 from jaxrl_course.agent import Agent, Clock, State
 from jaxrl_course.envs.task import Task
 from jaxrl_course.node import Node
+from jaxrl_course.ops.random import nth
 from jaxrl_course.ops.trees import cast_like, take
 from jaxrl_course.policy import Policy
 from jaxrl_course.rollout.episodes import play_new
@@ -87,7 +88,7 @@ def _iterate(
     agent: Agent, task: Task, state: State, key: Key, clock: Clock
 ) -> tuple[State, Metrics]:
     """Jitted only so that `begin` and `advance` share one trace."""
-    after, metrics = agent.step(task, state, jax.random.fold_in(key, clock.iteration), clock)
+    after, metrics = agent.step(task, state, nth(key, clock.iteration), clock)
     return cast_like(after, state), metrics
 
 

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from jaxrl_course.ops import random, sum_tree
+from jaxrl_course.ops.fusion import once
 from jaxrl_course.ops.returns import n_step
 from jaxrl_course.ops.trees import pack, spread, take
 from jaxrl_course.types import Key, Scalar, Transition, Tree
@@ -105,15 +106,9 @@ def draw_prioritized(
 ) -> tuple[Int[Array, "count"], Float[Array, "count"]]:
     """Indices in proportion to priority, and importance weights whose largest is 1."""
     uniform = random.uniform(key, (len(priorities.tree), count))
-    # The condition always holds. It makes the draw one operation, which XLA can see is over before
-    # `reprioritize` writes; fused with its neighbours, it costs two copies of the tree.
-    index, priority = jax.lax.cond(
-        uniform[0, 0] > 0,
-        sum_tree.draw,
-        lambda _, uniform: (jnp.zeros(count, jnp.int32), uniform[0]),
-        priorities.tree,
-        uniform,
-    )
+    # As one operation, XLA can see that the draw is over before `reprioritize` writes. Fused with
+    # its neighbours, it costs two copies of the tree.
+    index, priority = once(sum_tree.draw, priorities.tree, uniform)
     return index, (priority.min() / priority) ** correction
 
 

@@ -13,7 +13,7 @@ from jaxrl_course.agents.deep import OnlineAgent
 from jaxrl_course.envs.task import Task
 from jaxrl_course.node import FRACTION, NON_NEGATIVE, POSITIVE, setting
 from jaxrl_course.ops.heads import Gaussian, WarmUp
-from jaxrl_course.ops.random import fan_out
+from jaxrl_course.ops.random import fan_out, nth
 from jaxrl_course.ops.trees import cast_like, take
 from jaxrl_course.policy import Policy
 from jaxrl_course.replay import Batch, Replay
@@ -117,7 +117,7 @@ class OffPolicy(OnlineAgent):
 
         @jax.jit(inline=True)
         def learn(state: State, i: Int[Array, ""]) -> tuple[State, Metrics]:
-            keys = fan_out(jax.random.fold_in(learn_key, i), (2,))
+            keys = fan_out(nth(learn_key, i), (2,))
             after, metrics = self.learn(task, state, buffer, keys, clock)
             return cast_like(after, state), metrics
 

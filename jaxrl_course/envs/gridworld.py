@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxrl_course.envs.finite import Tables
 from jaxrl_course.envs.task import Task
 from jaxrl_course.node import UNIT, setting
+from jaxrl_course.ops import random
 from jaxrl_course.spaces import Discrete, Grid
 from jaxrl_course.types import Key, TimeStep
 
@@ -87,7 +88,7 @@ class GridWorld(Task):
 
     def step(self, state: Array, action: Array, key: Key) -> tuple[Array, TimeStep]:
         layout = parse(self.layout)
-        bits = jax.random.bits(key, dtype=jnp.uint32)  # One draw decides whether and where.
+        bits = random.bits(key, ())  # One draw decides whether and where.
         slips = (bits >> 8) < self.slip * 2.0**24
         move = jnp.where(slips, (bits & 3).astype(jnp.int32), action)
         entered = jnp.asarray(layout.entered)[state, move]

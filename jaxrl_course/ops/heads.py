@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool, Float
 
 from jaxrl_course.node import Node
 from jaxrl_course.ops import random, small
+from jaxrl_course.ops.fusion import once
 from jaxrl_course.ops.losses import pick
 from jaxrl_course.types import Key
 
@@ -85,7 +86,7 @@ class EpsilonGreedy(DiscreteHead):
     def sample(self, output: Output, noise: Array) -> Array:
         best = output == small.maximum(output)[..., None]
         candidates = jnp.where(noise[..., :1] < self.epsilon, allowed(output), best)
-        return self.mode(jnp.where(candidates, noise[..., 1:], -1.0))
+        return once(small.argmax, jnp.where(candidates, noise[..., 1:], -1.0))
 
     def probs(self, output: Output) -> Output:
         def uniform(among: Array) -> Array:

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, UInt32
 
+from jaxrl_course.ops.fusion import once
 from jaxrl_course.types import Key
 
 Shape = tuple[int, ...]
@@ -25,12 +26,22 @@ def _mix(x: UInt32[Array, "*shape"]) -> UInt32[Array, "*shape"]:
     return x ^ (x >> 16)
 
 
+def _spend(key: Key) -> UInt32[Array, "2"]:
+    jax.random.bits(key)  # Compiled away, but `jax_debug_key_reuse` sees that the key is spent.
+    return jax.random.key_data(key)[-2:]
+
+
+def _hash(words: UInt32[Array, "2"], counter: UInt32[Array, "*shape"]) -> UInt32[Array, "*shape"]:
+    return _mix(_mix(_mix(counter) ^ words[0]) + words[1])
+
+
+def _count(shape: Shape) -> UInt32[Array, "*shape"]:
+    return jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape)
+
+
 @jax.jit(static_argnames="shape", inline=True)
 def bits(key: Key, shape: Shape) -> UInt32[Array, "*shape"]:
-    jax.random.bits(key)  # Compiled away, but `jax_debug_key_reuse` sees that the key is spent.
-    first, second = jax.random.key_data(key)[-2:]
-    counter = jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape)
-    return _mix(_mix(_mix(counter) ^ first) + second)
+    return _hash(_spend(key), _count(shape))
 
 
 def uniform(key: Key, shape: Shape) -> Float[Array, "*shape"]:
@@ -51,9 +62,19 @@ def integers(key: Key, shape: Shape, below: Int[Array, ""] | int) -> Int[Array, 
     return (bits(key, shape) % jnp.asarray(below).astype(jnp.uint32)).astype(jnp.int32)
 
 
+@jax.jit(static_argnames="shape", inline=True)
 def fan_out(key: Key, shape: Shape) -> Key:
     """An array of independent keys: a cheaper `jax.random.split`."""
-    return jax.random.wrap_key_data(bits(key, (*shape, 2)), impl="threefry2x32")
+    words = once(lambda words: _hash(words, _count((*shape, 2))), _spend(key))
+    return jax.random.wrap_key_data(words, impl="threefry2x32")
+
+
+@jax.jit(inline=True)
+def nth(key: Key, index: Int[Array, ""]) -> Key:
+    """`fan_out(key, (count,))[index]` for any count below 2**31: a cheaper `jax.random.fold_in`."""
+    counter = 2 * index.astype(jnp.uint32) + _count((2,))
+    words = once(_hash, jax.random.key_data(key)[-2:], counter)
+    return jax.random.wrap_key_data(words, impl="threefry2x32")
 
 
 def permutations(key: Key, count: int, size: int) -> Int[Array, "count size"]:

@@ -10,6 +10,7 @@ from helpers import KEY, Counter
 import jaxrl_course as rl
 from jaxrl_course.networks.convolution import convolve, stock_convolution
 from jaxrl_course.ops import random, small, sum_tree
+from jaxrl_course.ops.fusion import once
 from jaxrl_course.ops.trees import pack
 from jaxrl_course.rollout.minibatches import scan_minibatches
 
@@ -32,6 +33,20 @@ def test_short_reductions(width):
     x = jnp.round(random.normal(KEY, (200, width)))
     np.testing.assert_array_equal(small.argmax(x), x.argmax(-1))
     np.testing.assert_array_equal(small.maximum(x), x.max(-1))
+
+
+def test_once_changes_no_value_and_leaves_accelerators_no_branch():
+    x = random.normal(KEY, (5, 7))
+    held = jax.jit(jax.vmap(lambda row: once(jnp.argmax, row)))
+    np.testing.assert_array_equal(held(x), x.argmax(-1))
+    for platform, branches in (("cpu", True), ("cuda", False), ("tpu", False)):
+        text = jax.export.export(held, platforms=[platform])(x).mlir_module()
+        assert ("optimization_barrier" in text) == branches
+
+
+def test_the_nth_key_is_the_one_that_fan_out_gives():
+    each = jax.vmap(random.nth, (None, 0))(KEY, jnp.arange(300))
+    assert (each == random.fan_out(KEY, (300,))).all()
 
 
 def test_packing_loses_nothing():
