@@ -88,7 +88,16 @@ PRESETS: dict[tuple[str, str], dict[str, Any]] = {
         "entropy_coef": 0.0,
         "cost_limit": 12.0,
     },
-    ("ppo", "Warehouse-v0"): {**_BUSINESS, "steps": 2_000_000},
+    # With less entropy some seeds settle on working until the battery is flat, and never charge.
+    ("ppo", "Warehouse-v0"): {
+        **_BUSINESS,
+        **_SMALL,
+        "steps": 2_000_000,
+        "gamma": 0.995,
+        "trace_lambda": 0.7,
+        "learning_rate": 8e-3,
+        "entropy_coef": 0.25,
+    },
     ("ppo", "Routing-v0"): {**_BUSINESS, "steps": 600_000, "gamma": 0.97},
     ("ppo", "Tokens-v0"): {
         "steps": 150_000,
