@@ -14,7 +14,7 @@ from peers.workloads import WORKLOADS
 
 PEERS = Path(__file__).parent / "peers"
 REJAX, SB3 = (PEERS.parent.parent / f".venv-{name}" / "bin" / "python" for name in ("rejax", "sb3"))
-ROUNDS = 2
+ROUNDS = 3
 
 
 class Side:

@@ -2,6 +2,9 @@
 
 From the start, action 0 leads to a casino whose eight bets each pay 1 or -1.2 with equal odds.
 Its true value is -0.1, and the maximum over eight noisy estimates is higher.
+
+Double DQN's second opinion is its target network, so that must be old enough to have errors of its
+own. With a `target_period` of 64, it overestimates as much as DQN does.
 """
 
 import numpy as np
@@ -25,7 +28,7 @@ def main():
         "gamma": 1.0,
         "batch_size": 16,
         "learning_rate": 0.02,
-        "target_period": 64,
+        "target_period": 1024,
     }
     deep |= {"epsilon_end": 1.0, "anneal_learning_rate": False, "normalize_rewards": False}
     agents = {

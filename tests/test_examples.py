@@ -55,7 +55,7 @@ def test_the_sample_is_what_its_script_makes():
 def test_double_q_learning_lowers_overestimation():
     found = main("overestimation")
     assert found["double Q-learning"].high < found["Q-learning"].low
-    assert found["double DQN"].value < found["DQN"].value
+    assert found["double DQN"].high < found["DQN"].low
     assert found["DQN"].low > 0
 
 

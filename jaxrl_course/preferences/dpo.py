@@ -36,7 +36,7 @@ class DPO(NeuralAgent):
             return
         shape, other = (getattr(x, "shape", ()) for x in (self.chosen, self.rejected))
         length = task.max_steps_in_episode
-        if shape != other or shape[1:] != (length,) or not shape[0]:
+        if shape != other or shape[1:] != (length,) or 0 in shape:
             raise ValueError(f"chosen and rejected must both have shape (comparisons, {length}).")
         given = [x for x in (self.chosen, self.rejected) if isinstance(x, np.ndarray)]
         if not all(np.isin(x, range(task.vocabulary)).all() for x in given):
