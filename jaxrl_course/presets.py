@@ -173,9 +173,10 @@ PRESETS: dict[tuple[str, str], dict[str, Any]] = {
     **{
         ("pqn", game): {
             **_MINATAR,
+            "steps": 9_900_000,
             "epochs": 1,
             "trace_lambda": 0.9,
-            "learning_rate": 7e-3,
+            "learning_rate": 3e-3,
             "exploration_fraction": 0.1,
             "epsilon_end": 0.01,
             "normalize_rewards": False,
