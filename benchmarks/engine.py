@@ -25,7 +25,7 @@ def seconds(*args: Any, **options: Any) -> Callable[[], float]:
 
 
 def ratio(
-    first: Callable[[], float], second: Callable[[], float], rounds: int = 3
+    first: Callable[[], float], second: Callable[[], float], rounds: int = 9
 ) -> dict[str, float]:
     times = [(first(), second()) for _ in range(rounds)]
     a, b = map(statistics.median, zip(*times, strict=True))
@@ -59,7 +59,7 @@ def driver() -> dict[str, Any]:
     }
     before = program._compile.cache_info().misses
     found["16 x 16 sweep over 256 seeds"] = ratio(
-        seconds(agent, task, steps // 4, 16, sweep=sweep), seconds(agent, task, steps // 4, 256), 7
+        seconds(agent, task, steps // 4, 16, sweep=sweep), seconds(agent, task, steps // 4, 256)
     )
     found["programs compiled for both"] = program._compile.cache_info().misses - before
 
@@ -95,19 +95,25 @@ def scaling() -> dict[str, Any]:
 
 
 def replay() -> dict[str, Any]:
-    """With 1,024 lanes even the large buffer fills, so that its draws miss the cache."""
+    """With 1,024 lanes even the large buffer fills, so that its draws miss the cache.
+
+    A run of one iteration measures the allocation, which is no part of a step's cost.
+    """
     found = {}
-    for name, settings in {"uniform": {}, "prioritised": {"prioritized": True}}.items():
-        agent, steps = rl.DQN(num_envs=1024, **settings), 2 * 5_120_000
-        large, small = (
-            seconds(agent.replace(buffer_size=size), TASK, steps, 2) for size in (5_120_000, 51_200)
-        )
-        found[f"{name}: 100 times the buffer"] = ratio(large, small, 1)
-    agent = rl.DQN()
-    large, small = (
-        seconds(agent.replace(buffer_size=size), TASK, 100_000, 2) for size in (5_120_000, 51_200)
-    )
-    return found | {"W3's 8 lanes: 100 times the buffer": ratio(large, small, 2)}
+    for name, (agent, steps) in {
+        "W3's 8 lanes": (rl.DQN(), 100_000),
+        "1,024 lanes": (rl.DQN(num_envs=1024), 10_240_000),
+        "1,024 lanes, prioritised": (rl.DQN(num_envs=1024, prioritized=True), 10_240_000),
+    }.items():
+        pair = [agent.replace(buffer_size=size) for size in (5_120_000, 51_200)]
+        whole, setup = (ratio(*(seconds(x, TASK, n, 2) for x in pair), 5) for n in (steps, 1))
+        large, small = (whole[k] - setup[k] for k in ("first_seconds", "second_seconds"))
+        found[f"{name}: 100 times the buffer"] = {
+            "ratio": large / small,
+            "ratio_with_allocation": whole["ratio"],
+            "allocation_seconds": setup["first_seconds"],
+        }
+    return found
 
 
 def peak() -> dict[str, Any]:
