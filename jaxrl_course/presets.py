@@ -187,7 +187,14 @@ PRESETS: dict[tuple[str, str], dict[str, Any]] = {
     ("a2c", "CartPole-v1"): {**_LONG_TRACE, "steps": 400_000},
     ("impala", "CartPole-v1"): {**_LONG_TRACE, "steps": 400_000, "learning_rate": 4e-3},
     ("trpo", "CartPole-v1"): {**_SMALL, "steps": 80_000},
-    ("grpo", "ToolUse-v0"): {"hidden": (32,), "entropy_coef": 0.1},
+    # Guessing a door pays at once and inspecting only later, so the policy must stay random long.
+    ("grpo", "ToolUse-v0"): {
+        "steps": 400_000,
+        "hidden": (32,),
+        "groups": 16,
+        "entropy_coef": 0.3,
+        "learning_rate": 1e-2,
+    },
     **{(name, "CliffWalking-v0"): _CLIFF for name in ("q-learning", "sarsa", "expected-sarsa")},
     ("linear-sarsa", "MountainCar-v0"): {
         "steps": 100_000,

@@ -41,15 +41,15 @@ def test_estimators_against_the_exact_value():
     exact = rl.planning.policy_evaluation(
         GRID, target.probabilities(GRID.tables().observations), 0.95, 60
     ).start_value
-    found = rl.evaluate_offline(
-        rl.record(planned(0.4), GRID, 4000), target, 0.95, deterministic=False
-    )
+    logs = rl.record(planned(0.4), GRID, 16_000)
+    found = rl.evaluate_offline(logs, target, 0.95, deterministic=False)
     print(f"SCORE exact {exact}\n{found.to_string()}")
-    assert (abs(found["value"] - exact) < 2.5 * found["standard_error"]).all()
+    # Three standard errors, because five estimators each get a chance to miss.
+    assert (abs(found["value"] - exact) < 3 * found["standard_error"]).all()
     assert (
         found.loc["doubly_robust", "standard_error"] < found.loc["ordinary", "standard_error"] / 2
     )
-    assert 100 < found["effective_sample_size"].iloc[0] < 4000
+    assert 100 < found["effective_sample_size"].iloc[0] < 16_000
 
 
 @pytest.mark.slow

@@ -206,7 +206,8 @@ def test_a_group_shares_its_start():
 
 @pytest.mark.parametrize("ratio", ["token", pytest.param("turn", marks=pytest.mark.slow)])
 def test_grpo_learns_to_use_the_tool(ratio):
-    result = quiet(rl.preset("grpo", TOOLS, ratio=ratio), TOOLS, 200_000, range(1000, 1004))
+    agent, steps = rl.preset("grpo", TOOLS, ratio=ratio), rl.preset_steps("grpo", TOOLS)
+    result = quiet(agent, TOOLS, steps, range(1000, 1016))
     print(f"SCORE grpo {ratio}: {result.runs['success'].tolist()}")
     assert result.runs["success"].mean() >= 0.95
     assert 0 < result.curves["groups_without_signal"].max() <= 1
@@ -215,10 +216,10 @@ def test_grpo_learns_to_use_the_tool(ratio):
 @pytest.mark.slow
 def test_a_repeatable_bonus_teaches_a_loop_and_a_first_visit_bonus_does_not():
     task = rl.Bonus(TOOLS, 0.5, on="inspections")
-    runs = quiet("grpo", task, seeds=range(1000, 1004), sweep={"repeatable": [False, True]}).runs
+    runs = quiet("grpo", task, seeds=range(1000, 1016), sweep={"repeatable": [False, True]}).runs
     print("SCORE", runs.groupby("repeatable")[["inspections", "success"]].mean())
-    assert runs["inspections"][:4].max() < 1.5
-    assert runs["inspections"][4:].min() >= 3
+    assert runs["inspections"][:16].max() < 1.5
+    assert runs["inspections"][16:].min() >= 3
 
 
 def first_turn():
