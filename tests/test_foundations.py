@@ -33,6 +33,7 @@ def test_ten_armed_testbed(agent, right):
         last["episode_return"].mean(),
         last["best_arm"].mean(),
     )
+    print(f"SCORE {type(agent).__name__} on the testbed: {np.round(found, 3)}")
     assert found == approx(right, abs=0.03)
     assert (curves["episode_return"] + curves["regret"]).mean() == approx(
         1.539, abs=0.03
@@ -46,6 +47,7 @@ def test_thompson_sampling_has_less_regret_than_epsilon_greedy(distribution):
         quiet(x, task, seeds=60, eval_episodes=0).curves["regret"].mean()
         for x in ("thompson", "epsilon-greedy")
     )
+    print(f"SCORE regret on {distribution} arms: {ours:.3f}, epsilon-greedy {other:.3f}")
     assert ours < 0.7 * other
 
 
@@ -136,6 +138,8 @@ def test_on_the_cliff_q_learning_takes_the_edge_and_sarsa_earns_more_while_learn
     late_q, late_sarsa = (
         x.curves.query("step > 10000")["episode_return"].mean() for x in (q, sarsa)
     )
+    print(f"SCORE cliff: Q-learning {np.median(q.returns)}, SARSA {np.median(sarsa.returns)}")
+    print(f"SCORE cliff, while exploring: Q-learning {late_q:.1f}, SARSA {late_sarsa:.1f}")
     assert late_sarsa > late_q + 10
 
 
