@@ -1,13 +1,16 @@
 """The public interface, listed with its signatures. `python tests/test_public.py` rewrites the list.
 
-A line may be added to the list, or gain an argument with a default. Any other change breaks users.
+The lists of releases, `public-COMMIT.txt`, are never rewritten, and today's must accept each of them.
 """
 
 import argparse
+import ast
 import dataclasses
 import inspect
 import re
 from pathlib import Path
+
+import pytest
 
 import jaxrl_course as rl
 from jaxrl_course import registry
@@ -85,6 +88,65 @@ def listing():
 
 def test_the_interface_is_the_listed_one():
     assert listing() == LIST.read_text().splitlines()
+
+
+def parameters(text):
+    """A signature's parameters by name: (position or None, default or None)."""
+    found = ast.parse(f"def f{text}: pass").body[0].args
+    ordered = found.posonlyargs + found.args
+    defaults = [None] * (len(ordered) - len(found.defaults)) + found.defaults
+    places = [*range(len(ordered)), *[None] * len(found.kwonlyargs)]
+    listed = {
+        x.arg: (place, default and ast.unparse(default))
+        for x, place, default in zip(
+            ordered + found.kwonlyargs, places, defaults + found.kw_defaults, strict=True
+        )
+    }
+    listed = {
+        k + "/" * (k != "self" and k in [x.arg for x in found.posonlyargs]): x
+        for k, x in listed.items()
+    }
+    stars = {"*": found.vararg, "**": found.kwarg}
+    return listed | {star: (None, "empty") for star, x in stars.items() if x}
+
+
+def accepts(new, old):
+    """Whether every use of `old` still works. Both are what follows a name in the list."""
+    if old.startswith(":"):  # an agent's settings, or a command's arguments
+        return set(re.split("[ /]", old)) <= set(re.split("[ /]", new))
+    if not (old and new):
+        return old == new
+    new, old = parameters(new), parameters(old)
+    kept = all(
+        name in new and place in (None, new[name][0]) and default in (None, new[name][1])
+        for name, (place, default) in old.items()
+    )
+    return kept and all(new[name][1] for name in new.keys() - old.keys())
+
+
+@pytest.mark.parametrize(
+    "release", sorted(LIST.parent.glob("public-*.txt")), ids=lambda path: path.stem
+)
+def test_a_released_interface_is_still_accepted(release):
+    today, released = (
+        dict(re.fullmatch(r"([^(:]+)(.*)", line).groups() for line in lines)
+        for lines in (listing(), release.read_text().splitlines())
+    )
+    assert not [k for k, old in released.items() if k not in today or not accepts(today[k], old)]
+
+
+def test_what_counts_as_a_break():
+    old = "(a, b=1, *, c=2)"
+    assert all(accepts(new, old) for new in ("(a, b=1, c=2)", "(a=0, b=1, *, d=3, c=2)"))
+    broken = (
+        "(b=1, a=0, c=2)",
+        "(a, *, b=1, c=2)",
+        "(a, b=1)",
+        "(a, b=5, c=2)",
+        "(a, /, b=1, c=2)",
+    )
+    assert not any(accepts(new, old) for new in (*broken, "(a, b=1, *, c=2, d)", ""))
+    assert not accepts(": --out", ": --out --seeds")
 
 
 def test_everything_public_has_a_docstring():

@@ -1,0 +1,53 @@
+"""What a release stored still opens, acts and resumes as it did. See released.py."""
+
+import json
+import tarfile
+
+import numpy as np
+import pandas as pd
+import pytest
+from helpers import ROOT
+from released import acts, own_code
+
+import jaxrl_course as rl
+
+ARCHIVE = ROOT / "tests" / "fixtures" / "format-1-archive.tar.xz"
+with tarfile.open(ARCHIVE) as archive:
+    NOTES = json.load(archive.extractfile("notes.json"))
+LOST = pytest.mark.xfail(reason="Orbax cannot read what it wrote under this name", strict=True)
+
+
+@pytest.fixture(scope="session")
+def stored(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("released")
+    with tarfile.open(ARCHIVE) as archive:
+        archive.extractall(folder, filter="data")
+    return folder
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=LOST) if "[" in x else x for x in NOTES["folders"]]
+)
+def test_a_released_folder(name, stored):
+    noted, folder, own = NOTES["folders"][name], stored / name, own_code(name)
+    result = rl.load(folder, **own)
+    table = pd.read_csv(folder / "metrics.csv")
+    pd.testing.assert_frame_equal(table, result.curves, check_dtype=False)
+    assert result.finished != name.startswith("unfinished")
+    result = rl.resume(folder, progress=False, **own)
+    assert result.finished
+    assert result.state(1) is not None
+    np.testing.assert_allclose(result.returns, noted["returns"], atol=1e-4)
+
+    obs = noted["obs"]
+    obs = {k: np.array(x) for k, x in obs.items()} if isinstance(obs, dict) else np.array(obs)
+    actions, outputs = acts(result.policy(1), obs)
+    np.testing.assert_allclose(actions, noted["actions"], atol=1e-4)
+    np.testing.assert_allclose(outputs, noted["outputs"], atol=1e-4)
+
+
+@pytest.mark.parametrize("name", NOTES["datasets"])
+def test_a_released_dataset(name, stored):
+    logs = rl.Dataset.load(stored / f"{name}.npz")
+    assert logs.returns.tolist() == NOTES["datasets"][name]
+    np.testing.assert_allclose(rl.replay_records(logs).reward, logs.reward, atol=1e-5)
