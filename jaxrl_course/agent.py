@@ -5,6 +5,7 @@ from typing import Any, ClassVar, NamedTuple
 from jaxtyping import Array, Float, Int
 
 from jaxrl_course.envs.task import Task
+from jaxrl_course.errors import InputError
 from jaxrl_course.node import Node
 from jaxrl_course.policy import Policy
 from jaxrl_course.spaces import Box, Discrete
@@ -69,7 +70,7 @@ class Agent(Node):
         if not isinstance(task.action_space, self.action_spaces):
             discrete = isinstance(task.action_space, Discrete)
             has, needs = ("discrete", "continuous") if discrete else ("continuous", "discrete")
-            raise ValueError(
+            raise InputError(
                 f"{type(self).__name__} needs a {needs} action space, but {task.name} has "
                 f"{has} actions: {task.action_space}. PPO and SAC take both."
             )

@@ -16,6 +16,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxrl_course.errors import InputError
 from jaxrl_course.types import Tree
 
 Arrays = dict[str, np.ndarray]
@@ -52,7 +53,7 @@ def unflatten(arrays: Mapping[str, np.ndarray], template: Tree) -> Tree:
             found = jax.random.wrap_key_data(found)
         if found is None or (found.shape, found.dtype) != (like.shape, like.dtype):
             has = "is missing" if found is None else f"is {found.dtype}{list(found.shape)}"
-            raise ValueError(
+            raise InputError(
                 f"The checkpoint does not fit this agent and task: {_name(path)} {has}, "
                 f"where {like.dtype}{list(like.shape)} is needed."
             )

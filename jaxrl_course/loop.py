@@ -13,6 +13,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxrl_course.agent import Agent, Clock, State
 from jaxrl_course.envs.task import Task
+from jaxrl_course.errors import InputError
 from jaxrl_course.node import Node
 from jaxrl_course.ops.random import nth
 from jaxrl_course.ops.trees import cast_like, take
@@ -35,7 +36,7 @@ class Budget(NamedTuple):
     def of(steps: int, steps_per_iteration: int, log_points: int) -> "Budget":
         iterations = -(-steps // steps_per_iteration)
         if iterations >= 2**31:
-            raise ValueError(f"steps ({steps}) needs over 2**31 iterations: raise num_envs.")
+            raise InputError(f"steps ({steps}) needs over 2**31 iterations: raise num_envs.")
         padding = iterations * steps_per_iteration - steps
         return Budget(iterations, padding, -(-iterations // log_points))
 

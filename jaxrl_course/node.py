@@ -14,6 +14,8 @@ import jax
 import numpy as np
 from jax.core import Tracer
 
+from jaxrl_course.errors import InputError
+
 
 class Rule(NamedTuple):
     """What a setting must satisfy, and the words that finish "must be ..."."""
@@ -45,13 +47,13 @@ def setting(
     return dataclasses.field(default=default, metadata=metadata, kw_only=kw_only)
 
 
-def unknown(kind: str, name: object, known: Iterable[str]) -> ValueError:
+def unknown(kind: str, name: object, known: Iterable[str]) -> InputError:
     """An error for a misspelt name that offers the nearest ones."""
     spelling = {word.lower(): word for word in known}
     nearest = difflib.get_close_matches(str(name).lower(), spelling, n=3, cutoff=0.5)
     offer = "Nearest" if nearest else "Known"
     names = ", ".join(spelling[word] for word in nearest or sorted(spelling))
-    return ValueError(f"Unknown {kind} {name!r}. {offer}: {names}.")
+    return InputError(f"Unknown {kind} {name!r}. {offer}: {names}.")
 
 
 def annotation(field: dataclasses.Field) -> str:
@@ -66,14 +68,14 @@ def checked(name: str, value: Any, kind: str, rule: Rule | None = None) -> Any:
     kind = kind.removesuffix(" | None")
     if kind == "tuple[int, ...]":
         if not isinstance(value, list | tuple):
-            raise ValueError(f"{name} must be a tuple of whole numbers, got {value!r}.")
+            raise InputError(f"{name} must be a tuple of whole numbers, got {value!r}.")
         return tuple(checked(name, item, "int", rule) for item in value)
     if kind in ("float", "int", "bool", "str"):
         if isinstance(value, np.generic | np.ndarray | jax.Array) and value.ndim == 0:
             value = value.item()
         value = _plain(name, value, kind)
     if rule is not None and not rule.holds(value):
-        raise ValueError(f"{name} must be {rule.words}, got {value!r}.")
+        raise InputError(f"{name} must be {rule.words}, got {value!r}.")
     return value
 
 
@@ -87,7 +89,7 @@ def _plain(name: str, value: Any, kind: str) -> Any:
     if type(value).__name__ == kind and not number:
         return value
     words = {"float": "a finite number", "int": "a whole number", "bool": "True or False"}
-    raise ValueError(f"{name} must be {words.get(kind, 'text')}, got {value!r}.")
+    raise InputError(f"{name} must be {words.get(kind, 'text')}, got {value!r}.")
 
 
 _STATIC_TYPES = re.compile(r"(typing\.|collections\.abc\.)?(int|bool|str|tuple|Literal|Callable)\b")

@@ -12,6 +12,7 @@ from jaxtyping import Float, Int
 
 from jaxrl_course.envs.finite import Tables, tables_of
 from jaxrl_course.envs.task import Task
+from jaxrl_course.errors import InputError
 from jaxrl_course.node import POSITIVE, UNIT, checked
 from jaxrl_course.policy import Policy
 from jaxrl_course.types import ACTION_MASK
@@ -54,7 +55,7 @@ def policy_evaluation(
 def policy_iteration(task: Task, gamma: float) -> Solution:
     """The optimal values, by evaluating a policy and making it greedy until it stops changing."""
     if gamma == 1:
-        raise ValueError("gamma must be below 1 for policy iteration; value_iteration takes 1.")
+        raise InputError("gamma must be below 1 for policy iteration; value_iteration takes 1.")
     tables = tables_of(task)
     states, actions = (
         np.arange(len(tables.start)),
@@ -90,7 +91,7 @@ def _sweep(
             break
     else:
         if horizon is None:
-            raise ValueError(
+            raise InputError(
                 f"The values do not settle at gamma {gamma}: lower it, or give a horizon."
             )
     return Solution(values, q, _masked(tables, q).argmax(-1), float(tables.start @ values))
@@ -115,7 +116,7 @@ def _probabilities(tables: Tables, policy: Any) -> PerAction:
         or (table < 0).any()
         or not np.allclose(table.sum(-1), 1, atol=1e-4)
     ):
-        raise ValueError(
+        raise InputError(
             f"policy must be {states} actions below {actions}, or probabilities of shape "
             f"({states}, {actions}) whose rows sum to 1."
         )

@@ -9,6 +9,7 @@ import numpy as np
 from jax.core import Tracer
 from jaxtyping import Array, Float
 
+from jaxrl_course.errors import InputError
 from jaxrl_course.networks.network import Network
 from jaxrl_course.node import UNIT, Node, checked, setting
 from jaxrl_course.ops import heads
@@ -46,7 +47,7 @@ class Policy(Node):
         It is the most likely action, or a sample if `key` is given.
         """
         if self.network.recurrent:
-            raise ValueError(
+            raise InputError(
                 "This policy has memory: call `action, carry = policy.step(obs, carry)`, "
                 "starting each episode from `policy.initial_carry()`."
             )
@@ -57,7 +58,7 @@ class Policy(Node):
         obs = _as_arrays(obs)
         mask = action_mask(obs)
         if mask is not None and not isinstance(mask, Tracer) and not np.any(mask, -1).all():
-            raise ValueError("The observation's action_mask allows no action.")
+            raise InputError("The observation's action_mask allows no action.")
         return _step(self, obs, carry, key)
 
     def initial_carry(self) -> Tree:
@@ -67,7 +68,7 @@ class Policy(Node):
     def probabilities(self, obs: Tree, deterministic: bool = False) -> Float[Array, "*batch A"]:
         """The probability of each discrete action, as sampled or as `act` picks without a key."""
         if not isinstance(self.head, heads.DiscreteHead) or self.network.recurrent:
-            raise ValueError("probabilities needs discrete actions and a policy without memory.")
+            raise InputError("probabilities needs discrete actions and a policy without memory.")
         output, _ = self.outputs(_as_arrays(obs))
         if deterministic:
             return jax.nn.one_hot(self.head.mode(output), output.shape[-1])
@@ -92,7 +93,7 @@ class Policy(Node):
 
     def _with_epsilon(self, epsilon: float) -> "Policy":
         if not isinstance(self.action_space, Discrete):
-            raise ValueError("epsilon is for policies with discrete actions.")
+            raise InputError("epsilon is for policies with discrete actions.")
         return self.replace(
             head=heads.EpsilonGreedy(epsilon=checked("epsilon", epsilon, "float", UNIT))
         )
@@ -110,7 +111,7 @@ class Policy(Node):
 def typed_key(key: Key) -> Key:
     """Accept the keys of `jax.random.PRNGKey` as well as those of `jax.random.key`."""
     if not isinstance(key, jax.Array | np.ndarray):
-        raise ValueError(f"key must come from jax.random.key(seed), got {key!r}.")
+        raise InputError(f"key must come from jax.random.key(seed), got {key!r}.")
     return key if jnp.issubdtype(key.dtype, jax.dtypes.prng_key) else jax.random.wrap_key_data(key)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 from jaxrl_course.agent import Agent
 from jaxrl_course.envs import gymnax_task
 from jaxrl_course.envs.task import Task
+from jaxrl_course.errors import InputError
 from jaxrl_course.node import unknown
 
 TASKS = {
@@ -93,8 +94,8 @@ def make(task: Any, **settings: Any) -> Task:
     if isinstance(task, Task):
         return task.replace(**settings) if settings else task
     if isinstance(task, type):
-        raise ValueError(f"task must be an object, not a class: pass {task.__name__}().")
+        raise InputError(f"task must be an object, not a class: pass {task.__name__}().")
     env, params = task if isinstance(task, tuple) and len(task) == 2 else (task, None)
     if not hasattr(env, "default_params"):
-        raise ValueError(f"task must be an id, an rl.Task or a gymnax environment, got {task!r}.")
+        raise InputError(f"task must be an id, an rl.Task or a gymnax environment, got {task!r}.")
     return gymnax_task.from_object(env, params, **settings)

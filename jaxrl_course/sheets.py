@@ -16,6 +16,8 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
+from jaxrl_course.errors import InputError
+
 LIMITS_MIB = {"csv": 512, "xlsx": 32}
 HEADER_WITHIN = 50  # rows
 _TRUTH = {"true": "1", "yes": "1", "false": "0", "no": "0"}
@@ -38,14 +40,14 @@ class Sheet:
     def columns(self) -> list[str]:
         return list(self.cells.columns)
 
-    def fault(self, row: int, column: str, problem: str) -> ValueError:
-        return ValueError(f"{self.source}, row {row}, column {column}: {problem}.")
+    def fault(self, row: int, column: str, problem: str) -> InputError:
+        return InputError(f"{self.source}, row {row}, column {column}: {problem}.")
 
     def require(self, names: Iterable[str]) -> None:
         for name in names:
             if (count := self.columns.count(name)) != 1:
                 problem = "appears twice" if count else "is missing"
-                raise ValueError(f"{self.source}: the column {name} {problem}.")
+                raise InputError(f"{self.source}: the column {name} {problem}.")
 
     def labels(self, name: str) -> np.ndarray:
         self.require([name])
@@ -98,21 +100,21 @@ def read_sheet(
     """The table whose header has the most `wanted` column names. `needs` describes them."""
     path = Path(path)
     if not path.is_file():
-        raise ValueError(f"There is no file {path}.")
+        raise InputError(f"There is no file {path}.")
     kind = "xlsx" if path.suffix.lower() in (".xlsx", ".xlsm") else "csv"
     if (size := path.stat().st_size / 2**20) > LIMITS_MIB[kind]:
-        raise ValueError(
+        raise InputError(
             f"{path} is {size:,.0f} MiB, and the limit for {kind} is {LIMITS_MIB[kind]} MiB."
         )
     if kind == "csv" and sheet is not None:
-        raise ValueError(f"sheet is for xlsx workbooks, and {path} is read as CSV.")
+        raise InputError(f"sheet is for xlsx workbooks, and {path} is read as CSV.")
 
     def score(row: Iterable[Any]) -> int:
         return sum(bool(wanted(column_name(cell))) for cell in row)
 
     found = _read_workbook(path, score, sheet) if kind == "xlsx" else _read_csv(path, score)
     if found is None:
-        raise ValueError(f"{path} has no header with {needs} in its first {HEADER_WITHIN} rows.")
+        raise InputError(f"{path} has no header with {needs} in its first {HEADER_WITHIN} rows.")
     cells = found.cells
     if not any(
         dtype.kind in "iufb" and cells.iloc[:, i].notna().all()
@@ -120,10 +122,10 @@ def read_sheet(
     ):
         cells = cells.replace(r"^\s*$", np.nan, regex=True).dropna(how="all").infer_objects()
     if cells.empty:
-        raise ValueError(f"{found.source} has no rows under its header.")
+        raise InputError(f"{found.source} has no rows under its header.")
     last = next(cell for cell in cells.iloc[-1] if not pd.isna(cell))
     if re.fullmatch(r"(grand_)?(totals?|sum|average|mean):?", column_name(last)):
-        raise ValueError(f"{found.source}, row {cells.index[-1]}: remove the summary row {last!r}.")
+        raise InputError(f"{found.source}, row {cells.index[-1]}: remove the summary row {last!r}.")
     return dataclasses.replace(found, cells=cells)
 
 
@@ -137,7 +139,7 @@ def _read_csv(path: Path, score: Callable[[Any], int]) -> Sheet | None:
     try:
         text = path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not UTF-8 text. Save it as CSV UTF-8, or as xlsx.") from error
+        raise InputError(f"{path} is not UTF-8 text. Save it as CSV UTF-8, or as xlsx.") from error
     try:
         candidates = []
         for separator in ",;\t|":
@@ -167,12 +169,12 @@ def _read_csv(path: Path, score: Callable[[Any], int]) -> Sheet | None:
             )
     except (csv.Error, pd.errors.ParserError, pd.errors.ParserWarning) as error:
         reason = str(error).strip().rpartition("error: ")[2]
-        raise ValueError(
+        raise InputError(
             f"{path} has a row that does not fit its header. Below it: {reason}"
         ) from error
     cells = _named(cells, [*header, ""], number + 1)
     if (spare := cells.iloc[:, -1].notna()).any():
-        raise ValueError(f"{path}, row {spare.idxmax()} has more cells than the header.")
+        raise InputError(f"{path}, row {spare.idxmax()} has more cells than the header.")
     return Sheet(str(path), cells.iloc[:, :-1], separator == ";")
 
 
@@ -180,12 +182,12 @@ def _read_workbook(path: Path, score: Callable[[Any], int], sheet: str | None) -
     try:
         book = pd.ExcelFile(path, engine="openpyxl")
     except (zipfile.BadZipFile, KeyError, OSError) as error:
-        raise ValueError(f"{path} is not an xlsx workbook: {error}.") from error
+        raise InputError(f"{path} is not an xlsx workbook: {error}.") from error
     with book:
         every = [str(name) for name in book.sheet_names]
         names = [x for x in every if sheet is None or column_name(x) == column_name(sheet)]
         if not names:
-            raise ValueError(f"{path} has no sheet {sheet!r}. It has: {', '.join(every)}.")
+            raise InputError(f"{path} has no sheet {sheet!r}. It has: {', '.join(every)}.")
         options: dict[str, Any] = {"header": None, "keep_default_na": False, "na_values": [""]}
         scores = {}
         for name in names:
@@ -197,7 +199,7 @@ def _read_workbook(path: Path, score: Callable[[Any], int], sheet: str | None) -
         if not best:
             return None
         if len(names) > 1:
-            raise ValueError(
+            raise InputError(
                 f"{path} has such columns in {', '.join(names)}. Choose one with --sheet."
             )
         rows: Any = pd.read_excel(book, names[0], **options)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
+from jaxrl_course.errors import InputError
 from jaxrl_course.node import POSITIVE, checked
 
 
@@ -42,7 +43,7 @@ class Box:
         if shape is None:
             shape = np.broadcast_shapes(low.shape, high.shape)
         if not np.all(low <= high):
-            raise ValueError(f"A Box needs low <= high, got low {low} and high {high}.")
+            raise InputError(f"A Box needs low <= high, got low {low} and high {high}.")
         vars(self)["shape"] = tuple(int(size) for size in shape)
         for name, bound in (("_low", low), ("_high", high)):
             flat = np.broadcast_to(bound, self.shape).ravel()

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Float
 
+from jaxrl_course.errors import InputError
+
 __all__ = ["Estimate", "iqm", "mean", "performance_profile", "probability_of_improvement"]
 
 RESAMPLES = 2000
@@ -54,7 +56,7 @@ def probability_of_improvement(scores: Any, baseline: Any, confidence: float = 0
 
     ours, theirs = _tasks(scores), _tasks(baseline)
     if len(ours) != len(theirs):
-        raise ValueError(f"scores has {len(ours)} tasks, and baseline has {len(theirs)}.")
+        raise InputError(f"scores has {len(ours)} tasks, and baseline has {len(theirs)}.")
 
     def wins(x: np.ndarray, y: np.ndarray) -> np.ndarray:
         n, m = x.shape[-1], y.shape[-1]
@@ -83,7 +85,7 @@ def _tasks(scores: Any) -> Samples:
     nested = len(scores) > 0 and np.ndim(next(iter(scores))) > 0
     tasks = [np.asarray(x, float) for x in (scores if nested else [scores])]
     if any(x.ndim != 1 or not x.size for x in tasks):
-        raise ValueError("scores must be a list of runs, or one for each task, and none empty.")
+        raise InputError("scores must be a list of runs, or one for each task, and none empty.")
     return [np.where(np.isfinite(x), x, -np.inf) for x in tasks]
 
 
@@ -91,7 +93,7 @@ def _bootstrap(statistic: Callable[[Samples], Any], tasks: Samples, confidence: 
     from scipy.special import ndtr, stdtrit
 
     if not 0 < confidence < 1:
-        raise ValueError(f"confidence must be between 0 and 1, got {confidence}.")
+        raise InputError(f"confidence must be between 0 and 1, got {confidence}.")
     value, sizes = statistic(tasks), [len(x) for x in tasks]
     low = high = np.full(np.shape(value), np.nan)  # One run says nothing about the spread.
     if (freedom := sum(sizes) - len(sizes)) > 0:

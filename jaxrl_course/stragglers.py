@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
+from jaxrl_course.errors import InputError
 from jaxrl_course.node import POSITIVE, checked, one_of
 
 __all__ = ["Timeline", "expected_utilization", "read_durations", "run_workers", "schedule"]
@@ -38,16 +39,16 @@ def _durations(durations: Any) -> Float[np.ndarray, "rollouts"]:
     try:
         values = np.asarray(durations, float)
     except (TypeError, ValueError) as error:
-        raise ValueError(f"durations must be numbers: {error}.") from error
+        raise InputError(f"durations must be numbers: {error}.") from error
     if values.ndim != 1 or not values.size:
-        raise ValueError("durations must be a list of at least one number.")
+        raise InputError("durations must be a list of at least one number.")
     for position in np.flatnonzero(~(np.isfinite(values) & (values >= 0)))[:1]:
-        raise ValueError(
+        raise InputError(
             f"durations must be finite and not negative, "
             f"but number {position + 1} is {values[position]:g}."
         )
     if not values.any():
-        raise ValueError("durations are all 0, so there is no work to schedule.")
+        raise InputError("durations are all 0, so there is no work to schedule.")
     return values
 
 

@@ -83,3 +83,9 @@ def test_benchmarks_report_what_they_promise(jaxrl, tmp_path):
     barrier, refill, stream = rows("straggler --workloads pareto --lanes 8")
     assert barrier["counted"] == pytest.approx(barrier["predicted"])
     assert barrier["counted"] < refill["counted"] < stream["counted"] == 1
+
+
+def test_a_bug_keeps_its_traceback(jaxrl, monkeypatch):
+    monkeypatch.setattr("jaxrl_course.loop.Budget.of", lambda *_: int("a bug"))
+    with pytest.raises(ValueError, match="a bug"):
+        jaxrl("train", "q-learning", "GridWorld-v0")

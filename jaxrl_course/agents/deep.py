@@ -10,6 +10,7 @@ from jaxtyping import Array, Float
 
 from jaxrl_course.agent import Agent, Clock, State
 from jaxrl_course.envs.task import Task
+from jaxrl_course.errors import InputError
 from jaxrl_course.networks.inputs import Inputs, update_normalizer
 from jaxrl_course.networks.modules import ACTIVATIONS, Model, Torso
 from jaxrl_course.networks.network import Network, Neural
@@ -43,7 +44,7 @@ class NeuralAgent(Agent):
     def check(self, task: Task) -> None:
         super().check(task)
         if self.has_memory and not self.supports_memory:
-            raise ValueError(f"network has a carry, which {type(self).__name__} cannot train.")
+            raise InputError(f"network has a carry, which {type(self).__name__} cannot train.")
 
     def torso(self) -> nn.Module:
         return Torso(self.hidden, self.activation)
@@ -167,7 +168,7 @@ class Exploring(OnlineAgent):
 
 def check_recurrent(agent: NeuralAgent, recurrent: bool) -> None:
     if recurrent and (agent.network is not None or not agent.hidden):
-        raise ValueError("recurrent needs the default network, with at least one hidden layer.")
+        raise InputError("recurrent needs the default network, with at least one hidden layer.")
 
 
 def linear_decay(start: float, end: float, fraction: float, clock: Clock) -> Array:

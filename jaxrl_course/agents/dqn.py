@@ -12,6 +12,7 @@ from jaxrl_course.agent import Clock, State
 from jaxrl_course.agents.deep import Exploring, linear_decay
 from jaxrl_course.agents.off_policy import OffPolicy, tau
 from jaxrl_course.envs.task import Task
+from jaxrl_course.errors import InputError
 from jaxrl_course.networks.network import Network, Neural
 from jaxrl_course.node import POSITIVE, UNIT, Rule, one_of, setting
 from jaxrl_course.ops import distributional
@@ -64,9 +65,9 @@ class DQN(OffPolicy, Exploring):
         super().validate()
         low, high = self.value_min, self.value_max
         if isinstance(low, float) and isinstance(high, float) and low >= high:
-            raise ValueError(f"value_min ({low}) must be below value_max ({high}).")
+            raise InputError(f"value_min ({low}) must be below value_max ({high}).")
         if self.target_period >= 2**30:
-            raise ValueError(f"target_period must be below 2**30, got {self.target_period}.")
+            raise InputError(f"target_period must be below 2**30, got {self.target_period}.")
 
     def values(self, task: Task, params: Tree, normalizer: Tree) -> ActionValues:
         atoms = self.build(

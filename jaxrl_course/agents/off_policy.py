@@ -11,6 +11,7 @@ from jaxrl_course import replay
 from jaxrl_course.agent import Clock, State
 from jaxrl_course.agents.deep import OnlineAgent
 from jaxrl_course.envs.task import Task
+from jaxrl_course.errors import InputError
 from jaxrl_course.node import FRACTION, NON_NEGATIVE, POSITIVE, setting
 from jaxrl_course.ops.heads import Gaussian, WarmUp
 from jaxrl_course.ops.random import fan_out, nth
@@ -33,7 +34,7 @@ def tau(default: float) -> Any:
 def check_bounded(agent: object, task: Task) -> None:
     if isinstance(task.action_space, Box) and not task.action_space.bounded:
         name = type(agent).__name__
-        raise ValueError(f"{name} needs finite action bounds, but got {task.action_space}.")
+        raise InputError(f"{name} needs finite action bounds, but got {task.action_space}.")
 
 
 class OffPolicy(OnlineAgent):
@@ -50,7 +51,7 @@ class OffPolicy(OnlineAgent):
     def validate(self) -> None:
         for name in ("batch_size", "num_envs"):
             if self.buffer_size < getattr(self, name):
-                raise ValueError(
+                raise InputError(
                     f"buffer_size ({self.buffer_size}) must be at least {name} "
                     f"({getattr(self, name)})."
                 )
@@ -59,7 +60,7 @@ class OffPolicy(OnlineAgent):
         super().check(task)
         check_bounded(self, task)
         if self.buffer_size >= 2**31:
-            raise ValueError(
+            raise InputError(
                 f"buffer_size ({self.buffer_size:,}) must be below 2**31: even the rewards would "
                 f"take {self.buffer_size * 4 / 2**30:,.0f} GiB of memory."
             )

@@ -18,6 +18,7 @@ from jaxrl_course.agents.actor_critic import (
 )
 from jaxrl_course.agents.deep import check_recurrent
 from jaxrl_course.envs.task import Task, step_shapes
+from jaxrl_course.errors import InputError
 from jaxrl_course.networks.modules import Torso
 from jaxrl_course.node import NON_NEGATIVE, POSITIVE, setting
 from jaxrl_course.ops import lagrange, losses
@@ -64,10 +65,10 @@ class PPO(ActorCritic):
         super().check(task)
         _, step = step_shapes(task)
         if self.cost_limit is not None and COST not in (step.info or {}):
-            raise ValueError(f"cost_limit is set, but {task.name} reports no info['cost'].")
+            raise InputError(f"cost_limit is set, but {task.name} reports no info['cost'].")
         has_reference = isinstance(step.obs, dict) and REFERENCE_LOGITS in step.obs
         if self.kl_coef is not None and not has_reference:
-            raise ValueError(f"kl_coef is set, but {task.name} shows no obs['reference_logits'].")
+            raise InputError(f"kl_coef is set, but {task.name} shows no obs['reference_logits'].")
 
     def torso(self) -> nn.Module:
         return Torso(self.hidden, self.activation, recurrent=self.recurrent)

@@ -12,6 +12,7 @@ from tqdm.auto import tqdm
 from jaxrl_course import presets, registry
 from jaxrl_course.bench import measure
 from jaxrl_course.envs.task import Task
+from jaxrl_course.errors import InputError
 from jaxrl_course.experiment.api import run
 from jaxrl_course.networks.inputs import Inputs
 from jaxrl_course.node import POSITIVE, checked
@@ -129,7 +130,7 @@ def seeds(
     counts, task = checked("seeds", counts, "tuple[int, ...]", POSITIVE), registry.make(env)
     solved = SOLVED.get(env) if solved is None else solved
     if solved is None:
-        raise ValueError(f"Say which return counts as solving {env}, with --solved.")
+        raise InputError(f"Say which return counts as solving {env}, with --solved.")
     rows = []
     for count in tqdm(counts, leave=False):
         result, timing = measure.time_training(

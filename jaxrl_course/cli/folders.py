@@ -13,6 +13,7 @@ from jaxrl_course.cli.shared import (
     show,
     table,
 )
+from jaxrl_course.errors import InputError
 
 
 def register(commands: Any) -> None:
@@ -38,7 +39,7 @@ def add_policy(parser: Any) -> None:
 def policy_and_task(args: Arguments) -> tuple[Any, Any]:
     result = rl.load(args.directory)
     if not 0 <= args.number < len(result.returns):
-        raise ValueError(
+        raise InputError(
             f"--run must be between 0 and {len(result.returns) - 1}, got {args.number}."
         )
     return result.policy(args.number), result.task(args.number)

@@ -14,6 +14,7 @@ from jaxrl_course.cli.shared import (
     show,
     table,
 )
+from jaxrl_course.errors import InputError
 
 
 def register(commands: Any) -> None:
@@ -98,7 +99,7 @@ def reward_model(args: Arguments) -> None:
 def record(args: Arguments) -> None:
     """Record a trained policy's episodes as a dataset."""
     if args.out.suffix != ".npz" or args.out.exists():
-        raise ValueError(f"{args.out} must be a new file that ends in .npz.")
+        raise InputError(f"{args.out} must be a new file that ends in .npz.")
     options = {"deterministic": args.deterministic, "epsilon": args.epsilon}
     dataset = rl.record(*folders.policy_and_task(args), args.episodes, args.seed, **options)
     dataset.save(args.out)

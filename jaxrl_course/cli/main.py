@@ -9,6 +9,7 @@ from typing import Any
 
 from jaxrl_course.cli import bench, folders, logs, train
 from jaxrl_course.cli.shared import Parser, start_jax
+from jaxrl_course.errors import InputError
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -24,7 +25,7 @@ def _warn(message: Any, *_: Any, **__: Any) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Exit status 2 is a user's mistake, 130 is Ctrl-C and 143 is SIGTERM."""
+    """Exit status 2 is a user's mistake, 130 is Ctrl-C and 143 is SIGTERM. A bug is raised."""
     with warnings.catch_warnings():
         warnings.showwarning = _warn
         try:
@@ -33,7 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             args.run(args)
         except BrokenPipeError:  # The reader, such as `head`, has seen enough.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        except (ValueError, OSError) as error:
+        except (InputError, OSError) as error:
             print(f"jaxrl: error: {error}", file=sys.stderr)
             return 2
         except KeyboardInterrupt:

@@ -9,6 +9,7 @@ from jax.core import Tracer
 from jaxtyping import Array, Float
 
 from jaxrl_course.envs.task import Task
+from jaxrl_course.errors import InputError
 from jaxrl_course.node import NON_NEGATIVE, POSITIVE, one_of, setting
 from jaxrl_course.ops import random, small
 from jaxrl_course.ops.losses import pick
@@ -35,9 +36,9 @@ class Bandit(Task):
             return
         means = np.asarray(self.means, np.float32)
         if means.ndim != 1 or not means.size or not np.isfinite(means).all():
-            raise ValueError(f"means must be a list of finite numbers, got {self.means!r}.")
+            raise InputError(f"means must be a list of finite numbers, got {self.means!r}.")
         if self.distribution == "bernoulli" and not np.all((means >= 0) & (means <= 1)):
-            raise ValueError(f"means of Bernoulli arms must be between 0 and 1, got {means}.")
+            raise InputError(f"means of Bernoulli arms must be between 0 and 1, got {means}.")
         vars(self).update(means=means, arms=len(means))
 
     @property

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl_course.envs.task import Task, example_action, reset_task, step_task
+from jaxrl_course.errors import InputError
 from jaxrl_course.ops.trees import cast_like
 from jaxrl_course.spaces import Box, Discrete
 from jaxrl_course.types import ACTION_MASK, TimeStep, Tree
@@ -18,13 +19,13 @@ def check_shapes(task: Task) -> None:
     try:
         _check_shapes(task)
     except ValueError as error:
-        raise ValueError(f"Task {task.name}: {error}") from error.__cause__
+        raise InputError(f"Task {task.name}: {error}") from error.__cause__
 
 
 def _check_shapes(task: Task) -> None:
     space = getattr(task, "action_space", None)
     if not isinstance(space, Discrete | Box):
-        raise ValueError(f"action_space must be rl.Discrete or rl.Box, got {space!r}.")
+        raise InputError(f"action_space must be rl.Discrete or rl.Box, got {space!r}.")
     state, obs = _trace("reset", "(state, obs)", lambda task: task.reset(jax.random.key(0)), task)
     next_state, step = _trace(
         "step",
@@ -34,17 +35,17 @@ def _check_shapes(task: Task) -> None:
         state,
     )
     if not isinstance(step, TimeStep):
-        raise ValueError("step must return (state, rl.TimeStep(obs, reward, terminated)).")
+        raise InputError("step must return (state, rl.TimeStep(obs, reward, terminated)).")
     _same("the observation from reset", obs, "observation_space", task.observation_space)
     _same("the observation from step", step.obs, "the one from reset", obs)
     _same("the state from step", next_state, "the one from reset", state)
     scalars = {"reward": step.reward, "terminated": step.terminated, "truncated": step.truncated}
     for name, value in {**scalars, **(step.info or {})}.items():
         if getattr(value, "shape", None) != ():
-            raise ValueError(f"{name} must be a scalar, but has shape {_shapes(value)}.")
+            raise InputError(f"{name} must be a scalar, but has shape {_shapes(value)}.")
     mask = obs.get(ACTION_MASK) if isinstance(obs, Mapping) else None
     if mask is not None and (not isinstance(space, Discrete) or mask.shape != (space.n,)):
-        raise ValueError(f"action_mask has shape {mask.shape}, but the actions are {space}.")
+        raise InputError(f"action_mask has shape {mask.shape}, but the actions are {space}.")
 
 
 def _trace(name: str, form: str, function: Callable[..., Any], *args: Tree) -> tuple[Tree, Tree]:
@@ -54,9 +55,9 @@ def _trace(name: str, form: str, function: Callable[..., Any], *args: Tree) -> t
         reason = (str(error).strip().splitlines() or [""])[0]
         if isinstance(error, jax.errors.JAXTypeError):
             reason += " Use jnp and jnp.where, not NumPy or `if`, on states, actions and floats."
-        raise ValueError(f"{name} cannot be traced. {type(error).__name__}: {reason}") from error
+        raise InputError(f"{name} cannot be traced. {type(error).__name__}: {reason}") from error
     if not isinstance(result, tuple) or len(result) != 2:
-        raise ValueError(f"{name} must return {form}.")
+        raise InputError(f"{name} must return {form}.")
     return result
 
 
@@ -67,7 +68,7 @@ def _shapes(tree: Tree) -> str:
 
 def _same(name: str, tree: Tree, other_name: str, other: Tree) -> None:
     if _shapes(tree) != _shapes(other):
-        raise ValueError(
+        raise InputError(
             f"{name} has shape {_shapes(tree)}, but {other_name} has {_shapes(other)}."
         )
 
@@ -116,4 +117,4 @@ def check_values(task: Task, episodes: int = 16, steps: int = 200) -> None:
     for fault, where in jax.vmap(play)(jax.random.split(jax.random.key(0), episodes)).items():
         if where.any():
             step = np.flatnonzero(where.any(0))[0] + 1
-            raise ValueError(f"Task {task.name}: {fault} by step {step} of a random episode.")
+            raise InputError(f"Task {task.name}: {fault} by step {step} of a random episode.")

@@ -9,6 +9,7 @@ from jax.core import Tracer
 from jaxtyping import Array, Bool, Float
 
 from jaxrl_course.envs.task import Task
+from jaxrl_course.errors import InputError
 from jaxrl_course.node import POSITIVE, setting
 from jaxrl_course.spaces import Discrete
 from jaxrl_course.types import Key, TimeStep, Tree
@@ -26,7 +27,7 @@ class Tables(NamedTuple):
 
 def tables_of(task: Task) -> Tables:
     if not hasattr(task, "tables"):
-        raise ValueError(f"{task.name} is not a finite task: it has no tables().")
+        raise InputError(f"{task.name} is not a finite task: it has no tables().")
     return task.tables()  # pyright: ignore[reportAttributeAccessIssue]
 
 
@@ -49,23 +50,23 @@ class TableTask(Task):
         transitions, rewards = np.asarray(self.transitions, float), np.asarray(self.rewards, float)
         shape = transitions.shape
         if len(shape) != 3 or shape[0] != shape[2] or not transitions.size:
-            raise ValueError(f"transitions must have shape (states, actions, states), got {shape}.")
+            raise InputError(f"transitions must have shape (states, actions, states), got {shape}.")
         if rewards.shape not in (shape[:2], shape):
-            raise ValueError(
+            raise InputError(
                 f"rewards must have shape {shape[:2]} or {shape}, got {rewards.shape}."
             )
         if not np.isfinite(rewards).all():
-            raise ValueError("rewards must be finite.")
+            raise InputError("rewards must be finite.")
         start = np.arange(shape[0]) == 0 if self.start is None else self.start
         terminal = np.zeros(shape[0]) if self.terminal is None else self.terminal
         for name, table in (("start", start), ("terminal", terminal)):
             if np.shape(table) != shape[:1]:
-                raise ValueError(f"{name} must have shape {shape[:1]}, got {np.shape(table)}.")
+                raise InputError(f"{name} must have shape {shape[:1]}, got {np.shape(table)}.")
         start, terminal = np.asarray(start, float), np.asarray(terminal, bool)
         _check_rows("transitions", transitions)
         _check_rows("start", start)
         if start[terminal].any():
-            raise ValueError("start gives weight to a terminal state.")
+            raise InputError("start gives weight to a terminal state.")
         rewards = np.broadcast_to(rewards.reshape(*shape[:2], -1), shape).copy()
         vars(self).update(transitions=transitions, rewards=rewards, start=start, terminal=terminal)
 
@@ -96,7 +97,7 @@ def _check_rows(name: str, table: np.ndarray) -> None:
     wrong = ~(np.abs(table.sum(-1) - 1) <= 1e-5) | (table < 0).any(-1)
     if wrong.any():
         row = tuple(np.argwhere(np.atleast_1d(wrong))[0].tolist())[: wrong.ndim]
-        raise ValueError(
+        raise InputError(
             f"{name}{list(row) or ''} must be probabilities that sum to 1, "
             f"but sums to {table[row].sum():g} and has minimum {table[row].min():g}."
         )

@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxrl_course.envs.finite import Tables
 from jaxrl_course.envs.task import Task
+from jaxrl_course.errors import InputError
 from jaxrl_course.node import UNIT, setting
 from jaxrl_course.ops import random
 from jaxrl_course.spaces import Discrete, Grid
@@ -35,12 +36,12 @@ def parse(text: str) -> Layout:
     rows = ["".join(line.split()) for line in lines if line.strip()]
     for number, row in enumerate(rows, 1):
         if strange := set(row) - set("SGTC#."):
-            raise ValueError(f"layout row {number} has {min(strange)!r}; use {LEGEND}.")
+            raise InputError(f"layout row {number} has {min(strange)!r}; use {LEGEND}.")
         if len(row) != len(rows[0]):
-            raise ValueError(f"layout row {number} has {len(row)} cells, not {len(rows[0])}.")
+            raise InputError(f"layout row {number} has {len(row)} cells, not {len(rows[0])}.")
     cells = np.array(list("".join(rows)), str)
     if "S" not in cells:
-        raise ValueError(f"layout has no start; use {LEGEND}.")
+        raise InputError(f"layout has no start; use {LEGEND}.")
     grid, here = Grid(len(rows), len(rows[0])), np.arange(len(cells))[:, None]
     row, column = np.divmod(here, grid.columns)
     down, right = np.transpose(MOVES)

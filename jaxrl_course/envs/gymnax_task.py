@@ -14,6 +14,7 @@ from jax.core import Tracer
 from jaxtyping import Array
 
 from jaxrl_course.envs.task import Task
+from jaxrl_course.errors import InputError
 from jaxrl_course.node import checked, setting
 from jaxrl_course.spaces import Box, Discrete
 from jaxrl_course.types import COST, Key, TimeStep, Tree
@@ -113,7 +114,7 @@ def _with_params(env: Any, params: Any) -> GymnaxTask:
         observations, actions = env.observation_space(params), env.action_space(params)
     except NotImplementedError as error:
         name = type(env).__name__
-        raise ValueError(f"{name} needs both observation_space and action_space.") from error
+        raise InputError(f"{name} needs both observation_space and action_space.") from error
     leaves, structure = jax.tree.flatten(_convert(observations))
     return GymnaxTask(
         env=env,
@@ -132,7 +133,7 @@ def _shared_env(id: str, options: tuple[tuple[str, Any], ...]) -> Any:
         with jax.ensure_compile_time_eval():
             return gymnax.make(id, **dict(options))[0]
     except OSError as error:
-        raise ValueError(f"{id} must download its data, and could not: {error}") from error
+        raise InputError(f"{id} must download its data, and could not: {error}") from error
 
 
 def _is_plain(env: Any) -> bool:
@@ -160,4 +161,4 @@ def _convert(space: Any) -> Tree:
         shape = tuple(np.atleast_1d(space.shape).astype(int))
         low, high = (np.squeeze(x) if np.size(x) == 1 else x for x in (space.low, space.high))
         return Box(low, high, shape)
-    raise ValueError(f"The space {space!r} is not a gymnax Discrete, Box, Dict or Tuple.")
+    raise InputError(f"The space {space!r} is not a gymnax Discrete, Box, Dict or Tuple.")

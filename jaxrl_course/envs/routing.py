@@ -9,6 +9,7 @@ from jax.core import Tracer
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxrl_course.envs.task import Task
+from jaxrl_course.errors import InputError
 from jaxrl_course.node import NON_NEGATIVE, UNIT, setting
 from jaxrl_course.spaces import Box, Discrete
 from jaxrl_course.types import ACTION_MASK, Key, TimeStep, Tree
@@ -58,7 +59,7 @@ class Routing(Task):
             if values.shape != (np.size(self.costs),) or not np.all(
                 (values >= low) & (values <= high)
             ):
-                raise ValueError(
+                raise InputError(
                     f"{name} must hold one number from {low} to {high} for each back end."
                 )
             vars(self)[name] = values

@@ -10,6 +10,7 @@ from jaxtyping import Array
 from jaxrl_course.envs.finite import Tables, tables_of
 from jaxrl_course.envs.task import step_shapes
 from jaxrl_course.envs.wrappers import Wrapper
+from jaxrl_course.errors import InputError
 from jaxrl_course.node import UNIT, setting
 from jaxrl_course.types import UNSHAPED_REWARD, Key, TimeStep, Tree
 
@@ -35,11 +36,11 @@ class PotentialShaping(Wrapper):
         if callable(self.potential):
             vars(self).update(function=self.potential, potential=None)
         if (self.potential is None) == (self.function is None):
-            raise ValueError("potential must be a table over states, or a function of obs.")
+            raise InputError("potential must be a table over states, or a function of obs.")
         if self.potential is not None and not isinstance(self.potential, Tracer):
             table, states = np.asarray(self.potential, float).ravel(), _states(self)
             if table.shape != (states,) or not np.isfinite(table).all():
-                raise ValueError(
+                raise InputError(
                     f"potential must hold {states} finite numbers, one for each state."
                 )
             vars(self)["potential"] = table
@@ -80,11 +81,11 @@ class Bonus(Wrapper):
     def validate(self) -> None:
         if isinstance(self.on, str):
             if self.on not in (names := list(step_shapes(self.task)[1].info or ())):
-                raise ValueError(
+                raise InputError(
                     f"on must be a state or one of the task's measures {names}, got {self.on!r}."
                 )
         elif not 0 <= self.on < _states(self):
-            raise ValueError(f"on must be a state below {_states(self)}, got {self.on}.")
+            raise InputError(f"on must be a state below {_states(self)}, got {self.on}.")
 
     def reset(self, key: Key) -> tuple[Tree, Tree]:
         state, obs = self.task.reset(key)
@@ -102,7 +103,7 @@ class Bonus(Wrapper):
     def tables(self) -> Tables:
         """The inner task's tables with the bonus, if it is repeatable and paid on a state."""
         if not self.repeatable or isinstance(self.on, str):
-            raise ValueError(
+            raise InputError(
                 "Only a repeatable bonus on a state has tables: others depend on more."
             )
         tables = tables_of(self.task)
@@ -112,5 +113,5 @@ class Bonus(Wrapper):
 
 def _states(task: Wrapper) -> int:
     if not hasattr(task.observation_space, "index"):
-        raise ValueError(f"{task.name} has no numbered states: its observations are not Discrete.")
+        raise InputError(f"{task.name} has no numbered states: its observations are not Discrete.")
     return task.observation_space.n

@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxrl_course.envs.task import Task, reset_task, step_task
+from jaxrl_course.errors import InputError
 from jaxrl_course.node import POSITIVE, Rule, checked, setting, unknown
 from jaxrl_course.ops.trees import cast_like
 from jaxrl_course.spaces import Box, Discrete, Space
@@ -112,7 +113,7 @@ class Randomize(Wrapper):
 
     def validate(self) -> None:
         if not isinstance(self.ranges, Mapping) or not self.ranges:
-            raise ValueError(f"ranges must map parameters to (low, high), got {self.ranges!r}.")
+            raise InputError(f"ranges must map parameters to (low, high), got {self.ranges!r}.")
         if any(isinstance(x, jax.Array) and x.ndim == 0 for x in jax.tree.leaves(self.ranges)):
             return  # Traced, and checked when they were given.
         known, ranges = self.task.settings(), {}
@@ -120,11 +121,11 @@ class Randomize(Wrapper):
             if name not in known:
                 raise unknown("parameter", name, known)
             if np.shape(bounds) != (2,) or not bounds[0] <= bounds[1]:
-                raise ValueError(f"ranges needs (low, high) for {name}, got {bounds!r}.")
+                raise InputError(f"ranges needs (low, high) for {name}, got {bounds!r}.")
             ranges[name] = (float(bounds[0]), float(bounds[1]))
             shapes = {jax.tree.structure(self.task.replace(**{name: x})) for x in ranges[name]}
             if len(shapes) > 1 or isinstance(known[name], int):
-                raise ValueError(
+                raise InputError(
                     f"{name} cannot be drawn for each episode: it decides shapes or bounds."
                 )
         vars(self)["ranges"] = ranges

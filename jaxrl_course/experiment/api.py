@@ -12,6 +12,7 @@ from jaxtyping import Array, Float
 
 from jaxrl_course import checkpoint, loop
 from jaxrl_course.agent import Agent, State
+from jaxrl_course.errors import InputError
 from jaxrl_course.experiment import memory
 from jaxrl_course.experiment.driver import Driver
 from jaxrl_course.experiment.folder import Folder
@@ -144,7 +145,7 @@ def load(
         if saved := checkpoint.restore(folder.series(number), ["run"]):
             outcomes.append(Outcome(experiment, runs, saved[0], saved[1]["run"]))
     if not outcomes:
-        raise ValueError(
+        raise InputError(
             f"{folder.path} has no whole checkpoint. Resume it to train from the start."
         )
     times = (folder.manifest.get(name, 0.0) for name in ("compile_seconds", "train_seconds"))

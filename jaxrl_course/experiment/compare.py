@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from jaxrl_course import stats
+from jaxrl_course.errors import InputError
 from jaxrl_course.experiment.result import Result
 
 if TYPE_CHECKING:
@@ -23,7 +24,7 @@ def compare(results: Mapping[str, Result]) -> "pd.DataFrame":
     rows, baselines = [], {}
     for name, result in results.items():
         if np.isnan(result.returns[~result.diverged]).any():
-            raise ValueError(f"{name} has runs with no evaluation. If it is unfinished, resume it.")
+            raise InputError(f"{name} has runs with no evaluation. If it is unfinished, resume it.")
         for label, runs in result.runs_by_setting(name).items():
             scores, task = result.returns[runs], result.task(runs[0]).name
             iqm = stats.iqm(scores)

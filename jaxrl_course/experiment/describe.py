@@ -13,6 +13,7 @@ from jaxrl_course import registry
 from jaxrl_course.checkpoint import Arrays, key_as_data
 from jaxrl_course.envs import gymnax_task
 from jaxrl_course.envs.gymnax_task import GymnaxTask
+from jaxrl_course.errors import InputError
 from jaxrl_course.node import Node
 
 _MOST_INLINE = 32
@@ -88,7 +89,7 @@ def rebuild(data: Any, arrays: Mapping[str, np.ndarray], given: list[Any]) -> An
     if "user_class" in data:
         raise NotStored(data)
     if (cls := _our_class(data["class"])) is None:
-        raise ValueError(f"The manifest names {data['class']!r}, which this version does not have.")
+        raise InputError(f"The manifest names {data['class']!r}, which this version does not have.")
     return cls(**each(data["settings"]))
 
 

@@ -18,6 +18,7 @@ import numpy as np
 
 from jaxrl_course import registry
 from jaxrl_course.checkpoint import Arrays
+from jaxrl_course.errors import InputError
 from jaxrl_course.experiment.describe import NotStored, describe, differences, rebuild
 from jaxrl_course.experiment.spec import Experiment
 
@@ -56,19 +57,19 @@ class Folder:
     def read(self) -> dict[str, Any]:
         file = self.path / MANIFEST
         if not file.is_file():
-            raise ValueError(f"{self.path} is not a run folder: it has no {MANIFEST}.")
+            raise InputError(f"{self.path} is not a run folder: it has no {MANIFEST}.")
         try:
             manifest = json.loads(file.read_bytes())
             version = int(manifest["format_version"])
         except (ValueError, KeyError, TypeError) as error:
-            raise ValueError(f"{file} is damaged, or is not a run's manifest: {error}.") from error
+            raise InputError(f"{file} is damaged, or is not a run's manifest: {error}.") from error
         if version > FORMAT_VERSION:
-            raise ValueError(
+            raise InputError(
                 f"{self.path} has format version {version}, and this jaxrl-course reads up to "
                 f"version {FORMAT_VERSION}. Upgrade jaxrl-course to open it."
             )
         if missing := [name for name in (*_IDENTITY, "waves") if name not in manifest]:
-            raise ValueError(f"{file} is damaged: it has no {', '.join(missing)}.")
+            raise InputError(f"{file} is damaged: it has no {', '.join(missing)}.")
         self.manifest = manifest
         return manifest
 
@@ -85,12 +86,12 @@ class Folder:
         except NotStored as error:
             raise self._not_stored(error.args[0], given) from None
         except (KeyError, TypeError, zipfile.BadZipFile) as error:
-            raise ValueError(
+            raise InputError(
                 f"{self.path} has a damaged {MANIFEST} or {INPUTS}: {error}."
             ) from error
         return experiment
 
-    def _not_stored(self, data: dict[str, Any], given: dict[str, Any]) -> ValueError:
+    def _not_stored(self, data: dict[str, Any], given: dict[str, Any]) -> InputError:
         name = data["user_class"]
         what = "task" if f'"{name}"' in json.dumps(self.manifest["task"]) else "network"
         what = "agent" if self.manifest["agent"] == data else what
@@ -101,7 +102,7 @@ class Folder:
         if given[what] is not None:
             found = differences(data, describe(given[what], {}), what)
             message += f" The one given differs: {'; '.join(found)}."
-        return ValueError(message)
+        return InputError(message)
 
     @contextlib.contextmanager
     def claim(self, experiment: Experiment, waves: Sequence[Sequence[int]]) -> Iterator[None]:
@@ -113,7 +114,7 @@ class Folder:
                     try:
                         stack.enter_context(filelock.FileLock(self.path / ".lock", timeout=0))
                     except filelock.Timeout:
-                        raise ValueError(f"Another process is writing {self.path}.") from None
+                        raise InputError(f"Another process is writing {self.path}.") from None
             arrays: Arrays = {}
             identity = {name: describe(getattr(experiment, name), arrays) for name in _IDENTITY}
             if (self.path / MANIFEST).exists():
@@ -128,7 +129,7 @@ class Folder:
         if not found and list(manifest["sweep"]["items"]) != list(identity["sweep"]["items"]):
             found = ["sweep lists its settings in another order"]
         if found:
-            raise ValueError(
+            raise InputError(
                 f"{self.path} holds a different experiment: {'; '.join(found)}. "
                 "Choose another directory."
             )
@@ -136,7 +137,7 @@ class Folder:
     def _create(self, identity: dict[str, Any], arrays: Arrays, waves: Any) -> None:
         for name in (CHECKPOINTS, RUNS, METRICS):
             if (self.path / name).exists():
-                raise ValueError(
+                raise InputError(
                     f"{self.path} has {name} but no {MANIFEST}. Choose another directory."
                 )
         self.manifest = {

@@ -4,13 +4,15 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+from jaxrl_course.errors import InputError
+
 
 def tensorboard(directory: str | os.PathLike[str]) -> Callable[[Any], None]:
     """A callback that writes each run's metrics for TensorBoard, under the tag `metric/run-N`."""
     try:
         from tensorboardX import SummaryWriter
     except ImportError as error:
-        raise ValueError(
+        raise InputError(
             "TensorBoard logging needs the extra: pip install '.[tensorboard]'."
         ) from error
 

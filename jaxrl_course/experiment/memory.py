@@ -11,6 +11,7 @@ import psutil
 from jaxrl_course import loop
 from jaxrl_course.agent import Agent
 from jaxrl_course.envs.task import Task, step_shapes
+from jaxrl_course.errors import InputError
 from jaxrl_course.experiment.spec import Experiment
 from jaxrl_course.networks.modules import is_image
 from jaxrl_course.ops.trees import nbytes
@@ -68,14 +69,14 @@ def check_count(experiment: Experiment, bytes_each: int = 2048) -> None:
     """Refuse more runs than the host can hold results for, before anything is listed."""
     needed, available = experiment.size * bytes_each, host_memory()
     if needed > available:
-        raise ValueError(
+        raise InputError(
             f"The results of {experiment.size:,} runs need at least {_size(needed)} of memory, "
             f"and {_size(available)} is available. Lower seeds, or sweep fewer settings."
         )
 
 
-def _refuse(needed: int, available: int, settings: str) -> ValueError:
-    return ValueError(
+def _refuse(needed: int, available: int, settings: str) -> InputError:
+    return InputError(
         f"One run needs about {_size(needed)} of memory, and {_size(available)} is available. "
         f"Lower {settings}."
     )

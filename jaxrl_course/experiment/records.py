@@ -13,6 +13,7 @@ from jaxtyping import Array
 from jaxrl_course import loop, registry
 from jaxrl_course.envs.check import check_shapes, check_values
 from jaxrl_course.envs.task import Task, reset_task, step_task
+from jaxrl_course.errors import InputError
 from jaxrl_course.experiment.describe import NotStored, describe, rebuild
 from jaxrl_course.experiment.folder import versions
 from jaxrl_course.experiment.spec import SEED
@@ -40,7 +41,7 @@ def _prepare(policy: Policy, task: Any, episodes: int, seed: int) -> tuple[Task,
     task = registry.make(task)
     check_shapes(task)
     if policy.action_space != task.action_space:
-        raise ValueError(
+        raise InputError(
             f"policy acts in {policy.action_space}, but {task.name} needs {task.action_space}."
         )
     return (
@@ -149,7 +150,7 @@ def recorded_task(source: dict[str, Any], task: Any = None) -> Task:
     try:
         return rebuild(source["task"], {}, [])
     except (NotStored, KeyError):
-        raise ValueError(
+        raise InputError(
             "These episodes come from your own task or logs: pass the task in."
         ) from None
 
@@ -161,7 +162,7 @@ def replay_records(dataset: Dataset, task: Any = None) -> Dataset:
     reward to score the same behaviour under it.
     """
     if not dataset.sources or any("seed" not in source for source in dataset.sources):
-        raise ValueError("Only episodes made by rl.record can be replayed: these have no seed.")
+        raise InputError("Only episodes made by rl.record can be replayed: these have no seed.")
     kept = np.arange(dataset.length.max()) < dataset.length[:, None]
     actions = np.zeros((*kept.shape, *dataset.action.shape[1:]), dataset.action.dtype)
     actions[kept] = dataset.action

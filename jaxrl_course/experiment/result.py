@@ -10,6 +10,7 @@ import numpy as np
 from jaxrl_course import loop, stats
 from jaxrl_course.agent import Agent, State
 from jaxrl_course.envs.task import Task
+from jaxrl_course.errors import InputError
 from jaxrl_course.experiment.outcome import EVALUATION, Outcome
 from jaxrl_course.experiment.spec import Experiment
 from jaxrl_course.node import POSITIVE, checked
@@ -117,7 +118,7 @@ class Result:
         """The swept values with the highest interquartile mean return."""
         table = self.summary()
         if "iqm" not in table:
-            raise ValueError("No run has been evaluated, so no setting is best.")
+            raise InputError("No run has been evaluated, so no setting is best.")
         winner = table.sort_values(
             ["iqm", "diverged"], ascending=[False, True], kind="stable"
         ).index[0]
@@ -142,7 +143,7 @@ class Result:
         for outcome in self._outcomes:
             if run in outcome.runs:
                 return outcome.state(outcome.runs.index(run))
-        raise ValueError(f"Run {run} has no checkpoint yet: resume the experiment first.")
+        raise InputError(f"Run {run} has no checkpoint yet: resume the experiment first.")
 
     def evaluate(self, episodes: int = 128) -> "pd.DataFrame":
         """Evaluate every run's policy again: one row for each run, of means over `episodes`."""

@@ -15,6 +15,7 @@ from jaxrl_course import presets, registry
 from jaxrl_course.agent import Agent
 from jaxrl_course.envs.check import check_shapes
 from jaxrl_course.envs.task import Task
+from jaxrl_course.errors import InputError
 from jaxrl_course.loop import Budget
 from jaxrl_course.node import NON_NEGATIVE, POSITIVE, Rule, checked, unknown
 
@@ -57,9 +58,9 @@ class Experiment:
             steps = presets.preset_steps(agent, task) if steps is None else steps
             agent = presets.preset(agent, task)
         if not isinstance(agent, Agent):
-            raise ValueError(f"agent must be a name or an agent such as rl.PPO(), got {agent!r}.")
+            raise InputError(f"agent must be a name or an agent such as rl.PPO(), got {agent!r}.")
         if steps is None:
-            raise ValueError("steps is needed, unless the agent is given by name.")
+            raise InputError("steps is needed, unless the agent is given by name.")
         return Experiment(
             agent,
             task,
@@ -137,7 +138,7 @@ def _seeds(seeds: Any) -> Sequence[int]:
         return seeds
     listed = [checked("seeds", seed, "int", SEED) for seed in seeds]
     if not listed or len(set(listed)) < len(listed):
-        raise ValueError("seeds must be a count, or a list of different seeds that is not empty.")
+        raise InputError("seeds must be a count, or a list of different seeds that is not empty.")
     return listed
 
 
@@ -145,15 +146,15 @@ def _sweep(sweep: Any) -> dict[str, list[Any]]:
     if sweep is None:
         return {}
     if not isinstance(sweep, Mapping):
-        raise ValueError(f"sweep must map setting names to lists of values, got {sweep!r}.")
+        raise InputError(f"sweep must map setting names to lists of values, got {sweep!r}.")
     lists = {}
     for name, values in sweep.items():
         listable = isinstance(values, Iterable) and not isinstance(values, str)
         lists[name] = [_plain(value) for value in values] if listable else []
         if not lists[name]:
-            raise ValueError(f"sweep needs a list of values for {name}, got {values!r}.")
+            raise InputError(f"sweep needs a list of values for {name}, got {values!r}.")
         if any(value in lists[name][:i] for i, value in enumerate(lists[name])):
-            raise ValueError(f"sweep lists a value of {name} twice.")
+            raise InputError(f"sweep lists a value of {name} twice.")
     return lists
 
 

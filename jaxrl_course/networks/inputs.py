@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from jaxrl_course.errors import InputError
 from jaxrl_course.networks.modules import is_image
 from jaxrl_course.ops.moments import Moments
 from jaxrl_course.spaces import Box, Discrete, Space
@@ -40,7 +41,7 @@ class Inputs:
         shapes, wanted = [x.shape for x in self.arrays(obs)], [space.shape for space in self.spaces]
         batch = shapes[0][: len(shapes[0]) - len(wanted[0])] if shapes else ()
         if shapes != [batch + shape for shape in wanted]:
-            raise ValueError(f"obs must hold arrays of shapes {wanted}, got {shapes}.")
+            raise InputError(f"obs must hold arrays of shapes {wanted}, got {shapes}.")
         return batch
 
     def new_normalizer(self) -> Normalizer:

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from jaxrl_course.errors import InputError
 from jaxrl_course.networks.inputs import Inputs
 from jaxrl_course.networks.modules import Model
 from jaxrl_course.node import Node, setting
@@ -91,7 +92,7 @@ class Neural(Network):
         action = None if action_size is None else jnp.zeros((1, action_size))
         variables = self.model.init(key, obs, self.initial_carry(1), action)
         if set(variables) != {"params"}:
-            raise ValueError(f"network may hold only parameters, but it has {sorted(variables)}.")
+            raise InputError(f"network may hold only parameters, but it has {sorted(variables)}.")
         return variables["params"]
 
     def initial_carry(self, *batch: int) -> Tree:

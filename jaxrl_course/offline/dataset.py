@@ -12,6 +12,7 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxrl_course.envs.task import Task
+from jaxrl_course.errors import InputError
 from jaxrl_course.node import Node, setting
 from jaxrl_course.spaces import Box, Discrete
 from jaxrl_course.types import Key, TimeStep, Tree
@@ -71,7 +72,7 @@ class Dataset(Node):
             len({str(jax.tree.map(lambda x: x.shape[1:], (d.obs, d.action))) for d in datasets})
             != 1
         ):
-            raise ValueError("datasets must have observations and actions of the same shapes.")
+            raise InputError("datasets must have observations and actions of the same shapes.")
         fields = {
             name: jax.tree.map(lambda *x: np.concatenate(x), *(getattr(d, name) for d in datasets))
             for name in _PER_STEP + _PER_EPISODE
@@ -90,7 +91,7 @@ class Dataset(Node):
             )
             arrays |= parts
         if not all(isinstance(x, np.ndarray) for x in arrays.values()):
-            raise ValueError(
+            raise InputError(
                 "Only observations that are an array, or one dictionary of arrays, can be saved."
             )
         with Path(path).open("xb") as file:
@@ -111,8 +112,8 @@ class Dataset(Node):
                 fields = {name: _field(arrays, name) for name in _PER_STEP + _PER_EPISODE}
                 return Dataset(**fields, notes=str(arrays["sources"]))
         except (zipfile.BadZipFile, KeyError, ValueError, EOFError, TypeError) as error:
-            raise ValueError(f"{path} is damaged, or is not a dataset of jaxrl-course.") from error
-        raise ValueError(
+            raise InputError(f"{path} is damaged, or is not a dataset of jaxrl-course.") from error
+        raise InputError(
             f"{path} has format version {version}, and this jaxrl-course reads up to version "
             f"{FORMAT_VERSION}. Upgrade jaxrl-course to open it."
         )
@@ -120,7 +121,7 @@ class Dataset(Node):
     def stand_in(self) -> Task:
         """A task with this data's spaces, for logs with no simulator. Use `eval_episodes=0`."""
         if isinstance(self.obs, dict):
-            raise ValueError("Dictionary observations need their own task.")
+            raise InputError("Dictionary observations need their own task.")
         if self.action.dtype.kind in "iu":
             return Logged(shape=self.obs.shape[1:], actions=int(self.action.max()) + 1)
         low, high = (tuple(x.ravel().tolist()) for x in (self.action.min(0), self.action.max(0)))

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
+from jaxrl_course.errors import InputError
 from jaxrl_course.node import UNIT, checked
 from jaxrl_course.offline.dataset import STOP_REASONS, Dataset
 from jaxrl_course.offline.fitted_q import FittedQ, Steps
@@ -54,13 +55,13 @@ def evaluate_offline(
     """
     gamma = checked("gamma", gamma, "float", UNIT)
     if not isinstance(policy.action_space, Discrete):
-        raise ValueError("Off-policy evaluation needs discrete actions.")
+        raise InputError("Off-policy evaluation needs discrete actions.")
     check_fits(dataset, policy.network.inputs, policy.action_space)
     own, episode, count = dataset.from_policy, dataset.episode, len(dataset.length)
     if np.isnan(dataset.log_prob[own]).any():
-        raise ValueError("dataset lacks the behaviour policy's probabilities (behaviour_prob).")
+        raise InputError("dataset lacks the behaviour policy's probabilities (behaviour_prob).")
     if count < 2:
-        raise ValueError("dataset needs at least two episodes.")
+        raise InputError("dataset needs at least two episodes.")
     steps = _steps(dataset, policy, gamma, deterministic)
     rows, starts = np.arange(len(own)), np.cumsum(dataset.length) - dataset.length
 

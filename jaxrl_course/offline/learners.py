@@ -13,6 +13,7 @@ from jaxrl_course.agents.deep import NeuralAgent, gamma, normalize_observations,
 from jaxrl_course.agents.off_policy import batch_size, check_bounded, tau
 from jaxrl_course.agents.sac import soft_policy, soft_state_value, taken_values
 from jaxrl_course.envs.task import Task
+from jaxrl_course.errors import InputError
 from jaxrl_course.networks.inputs import Inputs, update_normalizer
 from jaxrl_course.node import NON_NEGATIVE, POSITIVE, UNIT, Rule, setting
 from jaxrl_course.offline.dataset import Dataset
@@ -30,12 +31,12 @@ _DATASET = Rule(lambda x: x is None or isinstance(x, Dataset), "an rl.Dataset")
 def check_fits(dataset: Dataset, inputs: Inputs, actions: Discrete | Box) -> None:
     shapes = [x.shape[1:] for x in inputs.arrays(dataset.obs)]
     if shapes != (wanted := [space.shape for space in inputs.spaces]):
-        raise ValueError(f"dataset has observations of shapes {shapes}, where {wanted} are needed.")
+        raise InputError(f"dataset has observations of shapes {shapes}, where {wanted} are needed.")
     fits = dataset.action.shape[1:] == actions.shape and len(dataset.action) > 0
     if fits and isinstance(actions, Discrete) and isinstance(dataset.action, np.ndarray):
         fits = np.isin(dataset.action, range(actions.n)).all()
     if not fits:
-        raise ValueError(f"dataset has no actions, or actions that are not in {actions}.")
+        raise InputError(f"dataset has no actions, or actions that are not in {actions}.")
 
 
 class BC(NeuralAgent):
@@ -51,7 +52,7 @@ class BC(NeuralAgent):
         super().check(task)
         check_bounded(self, task)
         if self.dataset is None:
-            raise ValueError(
+            raise InputError(
                 f"{type(self).__name__} needs a dataset. The command is `jaxrl offline`."
             )
         check_fits(self.dataset, Inputs.of(task.observation_space), task.action_space)

@@ -11,6 +11,7 @@ from PIL import Image, ImageDraw
 
 from jaxrl_course.envs.gridworld import GridWorld, parse
 from jaxrl_course.envs.wrappers import StackObservations, Wrapper, unwrapped
+from jaxrl_course.errors import InputError
 from jaxrl_course.networks.modules import is_image
 from jaxrl_course.plotting.grids import COLOURS
 from jaxrl_course.policy import Policy
@@ -100,7 +101,7 @@ def _painter(task: Any) -> Callable[[np.ndarray], Image.Image]:
         return classic[family]
     if is_image(getattr(task.observation_space, "shape", ())):
         return _channels
-    raise ValueError(
+    raise InputError(
         f"{task.name} cannot be drawn. Gridworlds, classic control and image tasks can."
     )
 

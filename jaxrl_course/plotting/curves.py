@@ -5,6 +5,7 @@ from typing import Any
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
+from jaxrl_course.errors import InputError
 from jaxrl_course.node import unknown
 from jaxrl_course.plotting.style import axes, legend, panels, plain, series
 
@@ -27,7 +28,7 @@ def learning_curves(
     95% interval. A run that diverged is drawn until it did, and counted in the legend.
     """
     if average not in ("median", "mean"):
-        raise ValueError(f"average must be median or mean, got {average!r}.")
+        raise InputError(f"average must be median or mean, got {average!r}.")
     ax = axes(ax)
     for label, result, runs in series(results):
         rows = result.curves[result.curves["run"].between(runs[0], runs[-1])]

@@ -8,6 +8,7 @@ from matplotlib.figure import Figure
 from jaxrl_course import planning
 from jaxrl_course.envs.gridworld import MOVES, GridWorld, parse
 from jaxrl_course.envs.wrappers import unwrapped
+from jaxrl_course.errors import InputError
 from jaxrl_course.plotting.style import panels
 from jaxrl_course.policy import Policy
 
@@ -18,7 +19,7 @@ def gridworld(task: Any, policy: Any = None, gamma: float = 0.95, *, ax: Any = N
     """Arrows over exact values: for a `Policy`, an action for each cell, or else the optimum."""
     world = unwrapped(task)
     if not isinstance(world, GridWorld):
-        raise ValueError(f"task must be a gridworld, got {task.name}.")
+        raise InputError(f"task must be a gridworld, got {task.name}.")
     layout, horizon = parse(world.layout), task.max_steps_in_episode if gamma == 1 else None
     if policy is None:
         policy = planning.value_iteration(task, gamma, horizon).actions

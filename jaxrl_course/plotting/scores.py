@@ -7,6 +7,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from jaxrl_course import stats
+from jaxrl_course.errors import InputError
 from jaxrl_course.plotting.style import axes, legend, plain, series
 
 
@@ -14,7 +15,7 @@ def sweep_heatmap(result: Any, *, ax: Any = None) -> Figure:
     """The interquartile mean return of each point in a sweep over one or two settings."""
     names = result.swept
     if len(names) not in (1, 2):
-        raise ValueError(f"A heat map needs a sweep over one or two settings, got {len(names)}.")
+        raise InputError(f"A heat map needs a sweep over one or two settings, got {len(names)}.")
     table, ax = result.summary(), axes(ax)
     ticks = [list(dict.fromkeys(map(plain, table[name]))) for name in names]
     scores = table["iqm"].to_numpy(float).reshape(-1, len(ticks[-1]))

@@ -11,6 +11,7 @@ from jaxrl_course.agent import Clock, State
 from jaxrl_course.agents.deep import NeuralAgent
 from jaxrl_course.envs.task import Task
 from jaxrl_course.envs.tokens import Tokens
+from jaxrl_course.errors import InputError
 from jaxrl_course.node import POSITIVE, setting
 from jaxrl_course.ops import optimizer, random
 from jaxrl_course.policy import Policy
@@ -31,16 +32,16 @@ class DPO(NeuralAgent):
     def check(self, task: Task) -> None:
         super().check(task)
         if not isinstance(task, Tokens):
-            raise ValueError(f"DPO needs the task Tokens-v0, got {task.name}.")
+            raise InputError(f"DPO needs the task Tokens-v0, got {task.name}.")
         if self.chosen is None and self.rejected is None:
             return
         shape, other = (getattr(x, "shape", ()) for x in (self.chosen, self.rejected))
         length = task.max_steps_in_episode
         if shape != other or shape[1:] != (length,) or 0 in shape:
-            raise ValueError(f"chosen and rejected must both have shape (comparisons, {length}).")
+            raise InputError(f"chosen and rejected must both have shape (comparisons, {length}).")
         given = [x for x in (self.chosen, self.rejected) if isinstance(x, np.ndarray)]
         if not all(np.isin(x, range(task.vocabulary)).all() for x in given):
-            raise ValueError(
+            raise InputError(
                 f"chosen and rejected must hold tokens from 0 to {task.vocabulary - 1}."
             )
 

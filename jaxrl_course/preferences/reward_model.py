@@ -12,6 +12,7 @@ import numpy as np
 from jaxtyping import Array, Float
 from scipy.special import expit
 
+from jaxrl_course.errors import InputError
 from jaxrl_course.node import NON_NEGATIVE, POSITIVE, Node, Rule, checked
 from jaxrl_course.ops import optimizer, random
 
@@ -66,12 +67,12 @@ def fit_reward_model(
     chosen, rejected = np.asarray(chosen, float), np.asarray(rejected, float)
     if chosen.ndim != 2 or chosen.shape != rejected.shape or not chosen.size:
         shapes = f"{chosen.shape} and {rejected.shape}"
-        raise ValueError(f"chosen and rejected must both be (comparisons, features), got {shapes}.")
+        raise InputError(f"chosen and rejected must both be (comparisons, features), got {shapes}.")
     if not np.isfinite(chosen - rejected).all():
-        raise ValueError("chosen and rejected must be finite.")
+        raise InputError("chosen and rejected must be finite.")
     names = [str(i) for i in range(chosen.shape[1])] if features is None else list(features)
     if len(names) != chosen.shape[1]:
-        raise ValueError(f"features has {len(names)} names for {chosen.shape[1]} columns.")
+        raise InputError(f"features has {len(names)} names for {chosen.shape[1]} columns.")
     hidden = checked("hidden", hidden, "tuple[int, ...]", POSITIVE)
     share = Rule(lambda x: 0 <= x < 1, "at least 0 and below 1")
     fraction = checked("test_fraction", test_fraction, "float", share)
@@ -80,7 +81,7 @@ def fit_reward_model(
         generator.permutation(len(chosen)), [int(np.ceil(fraction * len(chosen)))]
     )
     if not len(train):
-        raise ValueError(
+        raise InputError(
             f"test_fraction {fraction} leaves none of the {len(chosen)} comparisons to fit."
         )
 

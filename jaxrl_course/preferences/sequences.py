@@ -9,6 +9,7 @@ from jaxtyping import Array, Float, Int
 from scipy.special import softmax
 
 from jaxrl_course.envs.tokens import Sequences, Tokens
+from jaxrl_course.errors import InputError
 from jaxrl_course.node import POSITIVE, checked
 from jaxrl_course.ops.heads import Categorical
 from jaxrl_course.policy import Policy
@@ -47,7 +48,7 @@ def sample_comparisons(task: Tokens, count: int, seed: int = 0) -> tuple[np.ndar
 def _every_sequence(task: Tokens) -> Int[Array, "sequences length"]:
     length = task.max_steps_in_episode
     if task.vocabulary**length > MOST_SEQUENCES:
-        raise ValueError(
+        raise InputError(
             f"vocabulary ** max_steps_in_episode must be at most {MOST_SEQUENCES:,} to list."
         )
     return jnp.asarray(np.indices((task.vocabulary,) * length).reshape(length, -1).T)

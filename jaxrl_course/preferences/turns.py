@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxrl_course.envs.task import Task
+from jaxrl_course.errors import InputError
 from jaxrl_course.ops.trees import cast_like, select, take
 from jaxrl_course.policy import Policy, typed_key
 from jaxrl_course.rollout.episodes import episode_keys, play, task_keys
@@ -16,7 +17,7 @@ from jaxrl_course.types import Key, Tree
 
 def _snapshot(task: Task, policy: Policy, state: Tree, obs: Tree, time: int, count: int) -> Lanes:
     if policy.network.recurrent:
-        raise ValueError("A snapshot holds no memory, so the policy must not be recurrent.")
+        raise InputError("A snapshot holds no memory, so the policy must not be recurrent.")
     lanes = start_lanes(task, policy, jax.random.split(jax.random.key(0), count))
     chosen = cast_like((state, obs, time), (lanes.state, lanes.obs, lanes.time))
     state, obs, time = select(jnp.ones(count, bool), chosen, (lanes.state, lanes.obs, lanes.time))
@@ -57,7 +58,7 @@ def action_probability(
     """The chance that the policy's next tokens are any of `spellings`, which mean one action."""
     spellings = list({tuple(map(int, tokens)) for tokens in spellings})
     if any(a != b and a == b[: len(a)] for a in spellings for b in spellings):
-        raise ValueError("spellings must not begin with one another, or they would count twice.")
+        raise InputError("spellings must not begin with one another, or they would count twice.")
     total = 0.0
     for tokens in spellings:
         lanes, probability = _snapshot(task, policy, state, obs, 0, 1), 1.0

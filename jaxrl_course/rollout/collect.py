@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxrl_course.envs.task import Task
+from jaxrl_course.errors import InputError
 from jaxrl_course.node import POSITIVE, checked, one_of
 from jaxrl_course.policy import Policy, typed_key
 from jaxrl_course.rollout.episodes import play_new
@@ -55,7 +56,7 @@ def collect(
     every lane, with auto-reset. `record` keeps the steps as well as the totals.
     """
     if not isinstance(task, Task):
-        raise ValueError(f"task must be a Task, such as rl.make(id) returns, got {task!r}.")
+        raise InputError(f"task must be a Task, such as rl.make(id) returns, got {task!r}.")
     mode = checked("mode", mode, "str", one_of(*MODES))
     sizes = {"num_envs": num_envs, "episodes": episodes, "rollout_length": rollout_length}
     sizes = tuple(checked(name, size, "int", POSITIVE) for name, size in sizes.items())

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import jax
 from jaxtyping import Array
 
+from jaxrl_course.errors import InputError
 from jaxrl_course.ops.random import permutations
 from jaxrl_course.ops.trees import merge_axes, pack, spread
 from jaxrl_course.types import Key, Tree
@@ -43,4 +44,4 @@ def check_minibatches(lanes: int, length: int, minibatches: int, keep_sequences:
     if keep_sequences:
         count, what = lanes, "num_envs, because a recurrent network keeps sequences whole"
     if count % minibatches:
-        raise ValueError(f"minibatches ({minibatches}) must divide {what} ({count}).")
+        raise InputError(f"minibatches ({minibatches}) must divide {what} ({count}).")

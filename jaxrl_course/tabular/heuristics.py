@@ -10,6 +10,7 @@ from jaxrl_course.envs.routing import Routing
 from jaxrl_course.envs.task import Task
 from jaxrl_course.envs.warehouse import CAPACITY, CHARGE, DELIVER, Warehouse, distances
 from jaxrl_course.envs.wrappers import unwrapped
+from jaxrl_course.errors import InputError
 from jaxrl_course.networks.inputs import Inputs
 from jaxrl_course.networks.network import Network
 from jaxrl_course.node import NON_NEGATIVE, UNIT, Rule, setting
@@ -40,7 +41,7 @@ class Heuristic(SingleLane):
         super().check(task)
         if not isinstance(unwrapped(task), self.task_type):
             name, needed = type(self).__name__, self.task_type.__name__
-            raise ValueError(f"{name} is a rule for {needed}-v0, not for {task.name}.")
+            raise InputError(f"{name} is a rule for {needed}-v0, not for {task.name}.")
 
     def policy(self, task: Task, state: State) -> Policy:
         inputs = Inputs.of(task.observation_space)

@@ -8,6 +8,7 @@ from jaxtyping import Array
 
 from jaxrl_course.agent import Clock, State
 from jaxrl_course.envs.task import Task
+from jaxrl_course.errors import InputError
 from jaxrl_course.node import POSITIVE, UNIT, setting
 from jaxrl_course.ops.losses import pick
 from jaxrl_course.ops.returns import n_step, td_target
@@ -28,7 +29,7 @@ class SARSA(TabularAgent):
 
     def validate(self) -> None:
         if self.n_steps > 1 and self.trace_lambda is not None:
-            raise ValueError("n_steps above 1 and trace_lambda are alternatives: set one.")
+            raise InputError("n_steps above 1 and trace_lambda are alternatives: set one.")
 
     def init(self, task: Task, key: Key) -> State:
         state = super().init(task, key)

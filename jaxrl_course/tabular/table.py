@@ -8,6 +8,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxrl_course.agent import Clock, State
 from jaxrl_course.envs.task import Task
+from jaxrl_course.errors import InputError
 from jaxrl_course.networks.inputs import Inputs
 from jaxrl_course.networks.network import Network
 from jaxrl_course.node import FRACTION, UNIT, setting
@@ -49,7 +50,7 @@ class TabularAgent(SingleLane):
 
     def check_observations(self, task: Task, spaces: tuple[Any, ...]) -> None:
         if len(spaces) != 1 or not hasattr(spaces[0], "index"):
-            raise ValueError(
+            raise InputError(
                 f"{type(self).__name__} needs Discrete or grid observations, but {task.name} has "
                 f"{task.observation_space}. linear-sarsa and dqn take continuous ones."
             )

@@ -7,6 +7,7 @@ import numpy as np
 from jaxtyping import Array, Int
 
 from jaxrl_course.envs.task import Task
+from jaxrl_course.errors import InputError
 from jaxrl_course.networks.inputs import Inputs
 from jaxrl_course.node import POSITIVE, setting
 from jaxrl_course.spaces import Box
@@ -50,12 +51,12 @@ class LinearSARSA(SARSA):
 
     def check_observations(self, task: Task, spaces: tuple[Any, ...]) -> None:
         if len(spaces) != 1 or not isinstance(spaces[0], Box) or not spaces[0].bounded:
-            raise ValueError(
+            raise InputError(
                 f"LinearSARSA needs one Box observation with finite bounds, but {task.name} has "
                 f"{task.observation_space}."
             )
         if self.table(task).size > MOST_TILES:
-            raise ValueError(
+            raise InputError(
                 f"tiles ({self.tiles}) over {spaces[0].size} dimensions make more than "
                 f"{MOST_TILES:,} tiles. Lower tiles, or use dqn."
             )

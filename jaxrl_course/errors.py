@@ -1,0 +1,5 @@
+"""A user's mistake, kept apart from a bug of ours."""
+
+
+class InputError(ValueError):
+    """Bad input, with a message that names the cause. The command line shows it as one line."""
