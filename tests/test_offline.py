@@ -132,6 +132,21 @@ def test_bad_dataset_files(tmp_path):
             rl.Dataset.load(tmp_path / name)
 
 
+def test_an_empty_or_corrupt_dataset_is_one_line(jaxrl, tmp_path):
+    (tmp_path / "log.csv").write_text(LOG)
+    logs, bad = rl.read_logs(tmp_path / "log.csv"), tmp_path / "bad.npz"
+    logs.replace(reward=logs.reward[1:]).save(bad)
+    logs.save(tmp_path / "good.npz")
+    good = (tmp_path / "good.npz").read_bytes()
+    flipped = [good[:at] + b"\xff" * 4 + good[at + 4 :] for at in range(70, 110, 8)]
+    for data in (bad.read_bytes(), b"", b"text", good[:200], *flipped):
+        bad.write_bytes(data)
+        status, _, err = jaxrl("offline", "bc", bad)
+        assert (status, err.count("\n"), "damaged" in err) == (2, 1, True)
+    with pytest.raises(ValueError, match="Python objects"):
+        logs.replace(obs=np.array([{}] * 4)).save(tmp_path / "objects.npz")
+
+
 def test_a_users_log_loads_and_trains_with_no_simulator(jaxrl, tmp_path):
     (tmp_path / "log.csv").write_text(LOG)
     logs = rl.read_logs(tmp_path / "log.csv")

@@ -111,8 +111,9 @@ def offline(args: Arguments) -> None:
     from jaxrl_course.experiment.records import recorded_task
 
     dataset = _dataset(args)
-    if args.env or "task" in dataset.sources[0]:
-        task = recorded_task(dataset.sources[0], args.env)
+    source = next(iter(dataset.sources), {})
+    if args.env or "task" in source:
+        task = recorded_task(source, args.env)
     else:
         task, args.eval_episodes = dataset.stand_in(), 0
     train.run_experiment(args, rl.make(task, **train.task_settings(args)), dataset=dataset)

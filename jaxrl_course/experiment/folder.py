@@ -7,16 +7,14 @@ import json
 import os
 import platform
 import subprocess
-import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import filelock
 import jax
-import numpy as np
 
-from jaxrl_course import registry
+from jaxrl_course import npz, registry
 from jaxrl_course.checkpoint import Arrays
 from jaxrl_course.errors import InputError
 from jaxrl_course.experiment.describe import NotStored, describe, differences, rebuild
@@ -78,14 +76,13 @@ class Folder:
         manifest, arrays = self.read(), {}
         given = {"agent": agent, "task": task and registry.make(task), "network": network}
         objects = [x for x in given.values() if x is not None]
+        if (self.path / INPUTS).exists():
+            arrays = npz.read(self.path / INPUTS, "the inputs of a run")
         try:
-            if (self.path / INPUTS).exists():
-                with np.load(self.path / INPUTS, allow_pickle=False) as stored:
-                    arrays = dict(stored)
             experiment = Experiment.of(*(rebuild(manifest[k], arrays, objects) for k in _IDENTITY))
         except NotStored as error:
             raise self._not_stored(error.args[0], given) from None
-        except (KeyError, TypeError, zipfile.BadZipFile) as error:
+        except (KeyError, TypeError) as error:
             raise InputError(
                 f"{self.path} has a damaged {MANIFEST} or {INPUTS}: {error}."
             ) from error
@@ -153,7 +150,7 @@ class Folder:
             "waves": waves,
         }
         if arrays:
-            self.write(INPUTS, lambda file: np.savez_compressed(file, allow_pickle=False, **arrays))
+            self.write(INPUTS, lambda file: npz.write(file, arrays))
         self.update()
 
     def update(self, **fields: Any) -> None:

@@ -2,7 +2,6 @@
 
 import json
 import os
-import zipfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
+from jaxrl_course import npz
 from jaxrl_course.envs.task import Task
 from jaxrl_course.errors import InputError
 from jaxrl_course.node import Node, setting
@@ -96,7 +96,7 @@ class Dataset(Node):
             )
         with Path(path).open("xb") as file:
             try:
-                np.savez_compressed(file, allow_pickle=False, **arrays)
+                npz.write(file, arrays)
             except BaseException:
                 Path(path).unlink()
                 raise
@@ -104,15 +104,15 @@ class Dataset(Node):
     @staticmethod
     def load(path: str | os.PathLike[str]) -> "Dataset":
         """Read a file that `save` wrote."""
+        what = "a dataset of jaxrl-course"
+        arrays = npz.read(path, what)
         try:
-            with np.load(path, allow_pickle=False) as stored:
-                arrays = dict(stored)
             version = int(arrays["format_version"])
             if version <= FORMAT_VERSION:
                 fields = {name: _field(arrays, name) for name in _PER_STEP + _PER_EPISODE}
-                return Dataset(**fields, notes=str(arrays["sources"]))
-        except (zipfile.BadZipFile, KeyError, ValueError, EOFError, TypeError) as error:
-            raise InputError(f"{path} is damaged, or is not a dataset of jaxrl-course.") from error
+                return _whole(Dataset(**fields, notes=str(arrays["sources"])))
+        except (KeyError, ValueError, TypeError) as error:
+            raise InputError(f"{path} is damaged, or is not {what}: {error}.") from error
         raise InputError(
             f"{path} has format version {version}, and this jaxrl-course reads up to version "
             f"{FORMAT_VERSION}. Upgrade jaxrl-course to open it."
@@ -126,6 +126,17 @@ class Dataset(Node):
             return Logged(shape=self.obs.shape[1:], actions=int(self.action.max()) + 1)
         low, high = (tuple(x.ravel().tolist()) for x in (self.action.min(0), self.action.max(0)))
         return Logged(shape=self.obs.shape[1:], low=low, high=high)
+
+
+def _whole(dataset: Dataset) -> Dataset:
+    """`dataset`, if its arrays agree on how many steps and episodes it has."""
+    for names, count in ((_PER_STEP, dataset.length.sum()), (_PER_EPISODE, len(dataset.length))):
+        for name in names:
+            if any(len(x) != count for x in jax.tree.leaves(getattr(dataset, name))):
+                raise InputError(f"{name} should have {count} rows")
+    if not all(isinstance(source, dict) for source in dataset.sources):
+        raise InputError("sources should be a list of dictionaries")
+    return dataset
 
 
 def _field(arrays: dict[str, np.ndarray], name: str) -> Tree:
