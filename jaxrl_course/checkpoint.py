@@ -6,7 +6,10 @@ checkpoint for each part, so that a reader can skip a large one, such as the rep
 
 import logging
 import os
+import re
 import shutil
+import tempfile
+import time
 import warnings
 import zlib
 from collections.abc import Iterable, Mapping
@@ -22,6 +25,14 @@ from jaxrl_course.types import Tree
 Arrays = dict[str, np.ndarray]
 KEPT = 3
 _CHECKSUM = "crc32"
+_STORE, _INDEX = "ocdbt.process_0", "manifest.ocdbt"
+# Orbax takes these for a pattern, a separator, an address or a lock, and needs UTF-8. It is given
+# a temporary folder in place of a path that holds one.
+_MISREAD_BY_ORBAX = re.compile(r"[\[*?\\\ud800-\udfff]|\w\w:/|\.__lock")
+# TensorStore raises ValueError for everything, and says in the text when the system failed.
+_SYSTEM_ERROR = re.compile(
+    r"os_error_code='(?!2')|^(UNKNOWN|UNAVAILABLE|PERMISSION_DENIED|RESOURCE_EXHAUSTED|DEADLINE)"
+)
 
 
 def _name(path: tuple[Any, ...]) -> str:
@@ -85,7 +96,8 @@ def _is_worth_showing(record: logging.LogRecord) -> bool:
 
 def iterations(series: Path) -> list[int]:
     """The saved iterations, newest first."""
-    return sorted((int(p.name) for p in series.glob("*") if p.name.isdigit()), reverse=True)
+    names = os.listdir(series) if series.exists() else []
+    return sorted((int(name) for name in names if name.isdecimal()), reverse=True)
 
 
 def save(series: Path, iteration: int, parts: Mapping[str, Arrays]) -> None:
@@ -95,36 +107,78 @@ def save(series: Path, iteration: int, parts: Mapping[str, Arrays]) -> None:
     try:
         pending.mkdir(parents=True)
         for part, arrays in parts.items():
-            stamped = {**arrays, _CHECKSUM: np.array([_checksum(arrays)], np.uint32)}
-            _checkpointer().save(pending / part, stamped)
+            _write(pending / part, arrays)
     except Exception as error:  # TensorStore reports a full disk as a ValueError.
         shutil.rmtree(pending, ignore_errors=True)
-        reason = getattr(error, "strerror", None) or str(error).split(" [")[0]
         raise OSError(
-            f"Could not write a checkpoint in {series}: {reason}. Earlier checkpoints are whole; "
-            "free some space or make the folder writable, then resume."
+            f"Could not write a checkpoint in {series}: {_reason(error)}. Earlier checkpoints are "
+            "whole; free some space or make the folder writable, then resume."
         ) from error
-    for damaged in (i for i in iterations(series) if i >= iteration):
-        shutil.rmtree(series / str(damaged))
+    for skipped in (i for i in iterations(series) if i >= iteration):
+        os.rename(series / str(skipped), series / f"damaged-{skipped}-{time.time_ns()}")
     os.rename(pending, series / str(iteration))
     for old in iterations(series)[KEPT:]:
         shutil.rmtree(series / str(old))
 
 
 def restore(series: Path, parts: Iterable[str]) -> tuple[int, dict[str, Arrays]] | None:
-    """The newest checkpoint that is whole, with a warning for each newer one that is not."""
+    """The newest checkpoint that is whole, with a warning for each newer one that is damaged.
+
+    One that cannot be read now, but may be whole, is an OSError.
+    """
     for iteration in iterations(series):
         path = series.absolute() / str(iteration)
         try:
             return iteration, {part: _read(path / part) for part in parts}
-        except Exception as error:  # Damage shows up as many kinds of error.
+        except Exception as error:
+            if not _shows_damage(error, path):
+                raise OSError(
+                    f"Could not read the checkpoint {path}: {_reason(error)}. "
+                    "Nothing was changed; try again."
+                ) from error
             message = f"The checkpoint {path} is damaged ({type(error).__name__}) and is skipped."
             warnings.warn(message, stacklevel=2)
     return None
 
 
+def _reason(error: Exception) -> str:
+    return getattr(error, "strerror", None) or str(error).split(" [")[0] or type(error).__name__
+
+
+def _shows_damage(error: Exception, path: Path) -> bool:
+    """Whether the fault lies in the files' contents, and not in the system that reads them."""
+    of_contents = isinstance(error, ValueError | LookupError | TypeError | FileNotFoundError)
+    if not of_contents or _SYSTEM_ERROR.search(str(error)):
+        return False
+    failures: list[OSError] = []  # Orbax takes a file that it cannot reach for a missing one.
+    for folder, _, names in os.walk(path, onerror=failures.append):
+        if not all(os.access(Path(folder, name), os.R_OK) for name in names):
+            return False
+    return not failures
+
+
+def _write(path: Path, arrays: Arrays) -> None:
+    stamped = {**arrays, _CHECKSUM: np.array([_checksum(arrays)], np.uint32)}
+    if not _MISREAD_BY_ORBAX.search(path.as_posix()):
+        _checkpointer().save(path, stamped)
+        return
+    with tempfile.TemporaryDirectory() as plain:
+        _checkpointer().save(Path(plain, path.name), stamped)
+        shutil.move(Path(plain, path.name), path)
+
+
 def _read(path: Path) -> Arrays:
-    arrays = {name: np.asarray(x) for name, x in _checkpointer().restore(path).items()}
+    # Given a path with brackets, Orbax writes the arrays but not the index that points to them.
+    unindexed = (path / _STORE / _INDEX).exists() and not (path / _INDEX).exists()
+    if unindexed or _MISREAD_BY_ORBAX.search(path.as_posix()):
+        with tempfile.TemporaryDirectory() as plain:
+            shutil.copytree(path, plain, dirs_exist_ok=True)
+            if unindexed:
+                shutil.copytree(path / _STORE, plain, dirs_exist_ok=True)
+            stored = _checkpointer().restore(plain)
+    else:
+        stored = _checkpointer().restore(path)
+    arrays = {name: np.asarray(x) for name, x in stored.items()}
     if arrays.pop(_CHECKSUM)[0] != _checksum(arrays):
         raise ValueError("wrong checksum")
     return arrays

@@ -14,7 +14,6 @@ import jaxrl_course as rl
 ARCHIVE = ROOT / "tests" / "fixtures" / "format-1-archive.tar.xz"
 with tarfile.open(ARCHIVE) as archive:
     NOTES = json.load(archive.extractfile("notes.json"))
-LOST = pytest.mark.xfail(reason="Orbax cannot read what it wrote under this name", strict=True)
 
 
 @pytest.fixture(scope="session")
@@ -25,9 +24,7 @@ def stored(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(x, marks=LOST) if "[" in x else x for x in NOTES["folders"]]
-)
+@pytest.mark.parametrize("name", NOTES["folders"])
 def test_a_released_folder(name, stored):
     noted, folder, own = NOTES["folders"][name], stored / name, own_code(name)
     result = rl.load(folder, **own)

@@ -1,5 +1,6 @@
 import errno
 import json
+import os
 import shutil
 import signal
 
@@ -114,6 +115,46 @@ def test_a_damaged_newest_checkpoint_falls_back(folder, damage):
     with pytest.warns(UserWarning, match="damaged"):
         assert_identical(rl.resume(folder, progress=False), right)
     assert_identical(rl.load(folder), right)
+    assert len(list(newest.parent.parent.glob("damaged-100-*"))) == 1
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["a[1]", "a**b?", "a\\b", "a.__lock", "in/gs:/a", "é 中%20#", os.fsdecode(b"a\xff")],
+    ids=ascii,
+)
+def test_any_legal_path_works(name, tmp_path):
+    result = quiet(*ARGUMENTS, directory=tmp_path / name)
+    assert_identical(rl.load(tmp_path / name), result)
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        OSError(errno.EIO, "Input/output error"),
+        ValueError("UNKNOWN: Error reading [os_error_code='5']"),
+        MemoryError(),
+        "a file that the system cannot open",
+    ],
+    ids=repr,
+)
+def test_a_passing_error_stops_and_deletes_nothing(error, folder, monkeypatch):
+    def fail(*_):
+        raise error
+
+    before, file = contents(folder), folder / "checkpoints/wave-0/100/run/_METADATA"
+    with monkeypatch.context() as patch:
+        if isinstance(error, str):
+            file.unlink()
+            file.symlink_to(file)
+        else:
+            patch.setattr("orbax.checkpoint.Checkpointer.restore", fail)
+        for call in (rl.load, lambda x: quiet(*ARGUMENTS, directory=x)):
+            with pytest.raises(OSError, match=r"Could not read.*try again"):
+                call(folder)
+    file.unlink()
+    file.write_bytes(before[file])
+    assert contents(folder) == before
 
 
 def test_only_the_latest_checkpoints_are_kept(tmp_path):
