@@ -54,23 +54,33 @@ def flatten(tree: Tree) -> dict[str, Any]:
 
 
 def unflatten(arrays: Mapping[str, np.ndarray], template: Tree) -> Tree:
-    """The inverse of `flatten`. A wrong shape or dtype is an error, never a silent cast."""
+    """The inverse of `flatten`. An array that is missing, left over or misshapen is an error."""
+    unused = dict(arrays)
 
     def restore(path: tuple[Any, ...], like: Any) -> Any:
         if not like.size:
             return np.zeros(like.shape, like.dtype)
-        found: Any = arrays.get(_name(path))
+        found: Any = unused.pop(_name(path), None)
         if found is not None and _is_key(like):
             found = jax.random.wrap_key_data(found)
         if found is None or (found.shape, found.dtype) != (like.shape, like.dtype):
             has = "is missing" if found is None else f"is {found.dtype}{list(found.shape)}"
-            raise InputError(
-                f"The checkpoint does not fit this agent and task: {_name(path)} {has}, "
-                f"where {like.dtype}{list(like.shape)} is needed."
-            )
+            raise _misfit(f"{_name(path)} {has}, where {like.dtype}{list(like.shape)} is needed")
         return found
 
-    return jax.tree.map_with_path(restore, template)
+    tree = jax.tree.map_with_path(restore, template)
+    if unused:
+        raise _misfit(f"it also holds {min(unused)}, which has no place here")
+    return tree
+
+
+def _misfit(problem: str) -> InputError:
+    return InputError(f"The checkpoint does not fit this agent, network and task: {problem}.")
+
+
+def under(path: str, arrays: Mapping[str, np.ndarray]) -> Arrays:
+    """The arrays at a dotted path or below it."""
+    return {name: x for name, x in arrays.items() if f"{name}.".startswith(f"{path}.")}
 
 
 def _checksum(arrays: Arrays) -> int:

@@ -10,13 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxrl_course import checkpoint, loop
+from jaxrl_course import loop
 from jaxrl_course.agent import Agent, State
 from jaxrl_course.errors import InputError
 from jaxrl_course.experiment import memory
 from jaxrl_course.experiment.driver import Driver
 from jaxrl_course.experiment.folder import Folder
-from jaxrl_course.experiment.outcome import LOG_MEAN, Outcome
+from jaxrl_course.experiment.outcome import LOG_MEAN
 from jaxrl_course.experiment.program import agree, spreads_lanes
 from jaxrl_course.experiment.result import Result
 from jaxrl_course.experiment.spec import Experiment
@@ -141,9 +141,9 @@ def load(
     """
     folder = Folder(directory)
     experiment, outcomes = folder.experiment(agent, task, network), []
-    for number, runs in enumerate(folder.manifest["waves"]):
-        if saved := checkpoint.restore(folder.series(number), ["run"]):
-            outcomes.append(Outcome(experiment, runs, saved[0], saved[1]["run"]))
+    for wave in range(len(folder.manifest["waves"])):
+        if saved := folder.restore(wave, experiment):
+            outcomes.append(saved[0])
     if not outcomes:
         raise InputError(
             f"{folder.path} has no whole checkpoint. Resume it to train from the start."

@@ -66,11 +66,11 @@ class Driver:
         """Returns False if a signal stopped it."""
         experiment, runs = self.experiment, self.waves[number]
         budget, group = experiment.budget(runs[0]), self.group_of[runs[0]]
-        saved = self.folder and checkpoint.restore(self.folder.series(number), ("run", "replay"))
-        done = saved[0] if saved else 0
+        saved = self.folder and self.folder.restore(number, experiment, with_replay=True)
+        done = saved[0].iteration if saved else 0
         self.bar.update(self._work(runs, done))
         if saved:
-            self.outcomes[number] = Outcome(experiment, runs, done, saved[1]["run"])
+            self.outcomes[number] = saved[0]
         if done == budget.iterations:
             return True
 
@@ -84,7 +84,7 @@ class Driver:
             return False
         with self._timed("train_seconds"):
             if saved:
-                run = layout.fill(self._restore(program, self.outcomes[number], saved[1]["replay"]))
+                run = layout.fill(self._restore(program, *saved))
             else:
                 run = jax.block_until_ready(program.begin(arguments, None))
         del saved
@@ -123,7 +123,8 @@ class Driver:
             return jax.ShapeDtypeStruct((len(outcome.runs), *x.shape[1:]), x.dtype)
 
         template = {"state": jax.tree.map(shape, program.template.state)}
-        state = checkpoint.unflatten(outcome.arrays | replay, template)["state"]
+        stored = checkpoint.under("state", outcome.arrays | replay)
+        state = checkpoint.unflatten(stored, template)["state"]
         return loop.Run(state, outcome.log(program.template.log.names))
 
     def _report(self, runs: Sequence[int], log: loop.Log, start: int, done: int) -> None:
@@ -153,8 +154,7 @@ class Driver:
         if self.folder is None:
             return
         replay = to_host(checkpoint.flatten({"state": {"replay": run.state.replay}}), len(runs))
-        if self.folder.writes:
-            checkpoint.save(self.folder.series(number), done, {"run": arrays, "replay": replay})
+        self.folder.save(number, self.outcomes[number], replay)
         if time.perf_counter() - self.published_at >= self.checkpoint_seconds:
             self._publish("running")
         self.saved_at = time.perf_counter()

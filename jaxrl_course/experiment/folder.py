@@ -13,16 +13,19 @@ from typing import Any
 
 import filelock
 import jax
+import numpy as np
 
-from jaxrl_course import npz, registry
+from jaxrl_course import checkpoint, npz, registry
 from jaxrl_course.checkpoint import Arrays
 from jaxrl_course.errors import InputError
+from jaxrl_course.experiment import migrations
 from jaxrl_course.experiment.describe import NotStored, describe, differences, rebuild
+from jaxrl_course.experiment.outcome import Outcome
 from jaxrl_course.experiment.spec import Experiment
 
-FORMAT_VERSION = 1
 MANIFEST, INPUTS, CHECKPOINTS = "manifest.json", "inputs.npz", "checkpoints"
 RUNS, METRICS = "runs.csv", "metrics.csv"
+_VERSION = "format_version"
 _IDENTITY = ("agent", "task", "steps", "seeds", "sweep", "eval_episodes", "log_points")
 _PACKAGES = (
     "jaxrl-course",
@@ -61,15 +64,45 @@ class Folder:
             version = int(manifest["format_version"])
         except (ValueError, KeyError, TypeError) as error:
             raise InputError(f"{file} is damaged, or is not a run's manifest: {error}.") from error
-        if version > FORMAT_VERSION:
-            raise InputError(
-                f"{self.path} has format version {version}, and this jaxrl-course reads up to "
-                f"version {FORMAT_VERSION}. Upgrade jaxrl-course to open it."
-            )
+        self._check_version(version)
         if missing := [name for name in (*_IDENTITY, "waves") if name not in manifest]:
             raise InputError(f"{file} is damaged: it has no {', '.join(missing)}.")
-        self.manifest = manifest
-        return manifest
+        self.manifest = migrations.upgrade_description(manifest)
+        self.manifest["format_version"] = migrations.FORMAT_VERSION
+        return self.manifest
+
+    def _check_version(self, version: int) -> None:
+        if not 1 <= version <= migrations.FORMAT_VERSION:
+            raise InputError(
+                f"{self.path} has format version {version}, and this jaxrl-course reads up to "
+                f"version {migrations.FORMAT_VERSION}. Upgrade jaxrl-course to open it."
+            )
+
+    def save(self, wave: int, outcome: Outcome, replay: Arrays) -> None:
+        """Add a checkpoint. Each has its own version, since a resumed folder holds older ones."""
+        if self.writes:
+            run = outcome.arrays | {_VERSION: np.array([migrations.FORMAT_VERSION], np.int32)}
+            checkpoint.save(self.series(wave), outcome.iteration, {"run": run, "replay": replay})
+
+    def restore(
+        self, wave: int, experiment: Experiment, with_replay: bool = False
+    ) -> tuple[Outcome, Arrays] | None:
+        """A wave's newest whole checkpoint in today's format, and its replay buffers if asked."""
+        saved = checkpoint.restore(self.series(wave), ["run", "replay"] if with_replay else ["run"])
+        if saved is None:
+            return None
+        (iteration, parts), runs = saved, self.manifest["waves"][wave]
+        arrays = parts["run"] | parts.get("replay", {})
+        version = int(arrays.pop(_VERSION, [1])[0])
+        self._check_version(version)
+        _, agent, task = experiment.variant(runs[0])
+        arrays = migrations.upgrade_arrays(arrays, version, agent, task)
+        replay = checkpoint.under("state.replay", arrays)
+        rest = {name: x for name, x in arrays.items() if name not in replay}
+        outcome = Outcome(experiment, runs, iteration, rest)
+        if '"user_class"' in json.dumps([self.manifest[k] for k in ("agent", "task", "sweep")]):
+            outcome.acting_state(0)  # Raises if the user's code has changed under the same name.
+        return outcome, replay
 
     def experiment(self, agent: Any = None, task: Any = None, network: Any = None) -> Experiment:
         """The stored experiment. The arguments supply what was the user's own code."""
@@ -138,7 +171,7 @@ class Folder:
                     f"{self.path} has {name} but no {MANIFEST}. Choose another directory."
                 )
         self.manifest = {
-            "format_version": FORMAT_VERSION,
+            "format_version": migrations.FORMAT_VERSION,
             "status": "running",
             "created": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
             **dict.fromkeys(("duration_seconds", "compile_seconds", "train_seconds"), 0.0),

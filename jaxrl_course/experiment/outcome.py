@@ -11,6 +11,7 @@ import numpy as np
 from jaxrl_course import checkpoint, loop
 from jaxrl_course.agent import State
 from jaxrl_course.checkpoint import Arrays
+from jaxrl_course.errors import InputError
 from jaxrl_course.experiment.spec import Experiment
 from jaxrl_course.types import Tree
 
@@ -92,8 +93,28 @@ class Outcome:
 
     def state(self, position: int) -> State:
         """One run's state, without its replay buffer."""
-        own = {name: x[position] for name, x in self.named("state.").items()}
-        return jax.tree.map(jax.numpy.asarray, checkpoint.unflatten(own, self._template))
+        fields = {name: self._field(name, position) for name in self._template._fields}
+        return self._template._replace(**fields)
+
+    def acting_state(self, position: int) -> State:
+        """What a policy is built from. Only the parameters and the normaliser have to fit.
+
+        Any other field that does not fit is None. The rest are kept for users' own agents.
+        """
+        fields = dict.fromkeys(self._template._fields)
+        for name in fields:
+            try:
+                fields[name] = self._field(name, position)
+            except InputError:
+                if name in ("params", "normalizer"):
+                    raise
+        return self._template._replace(**fields)
+
+    def _field(self, name: str, position: int) -> Tree:
+        stored = checkpoint.under(name, self.named("state."))
+        own = {path: x[position] for path, x in stored.items()}
+        restored = checkpoint.unflatten(own, {name: getattr(self._template, name)})[name]
+        return jax.tree.map(jax.numpy.asarray, restored)
 
     @functools.cached_property
     def _template(self) -> Tree:

@@ -16,6 +16,7 @@ from jaxrl_course.envs.task import Task, reset_task, step_task
 from jaxrl_course.errors import InputError
 from jaxrl_course.experiment.describe import NotStored, describe, rebuild
 from jaxrl_course.experiment.folder import versions
+from jaxrl_course.experiment.migrations import upgrade_description
 from jaxrl_course.experiment.spec import SEED
 from jaxrl_course.node import POSITIVE, checked
 from jaxrl_course.offline.dataset import Dataset
@@ -148,7 +149,7 @@ def recorded_task(source: dict[str, Any], task: Any = None) -> Task:
     if task is not None:
         return registry.make(task)
     try:
-        return rebuild(source["task"], {}, [])
+        return rebuild(upgrade_description(source["task"]), {}, [])
     except (NotStored, KeyError):
         raise InputError(
             "These episodes come from your own task or logs: pass the task in."

@@ -126,7 +126,7 @@ class Result:
 
     def policy(self, run: int = 0) -> Policy:
         """The policy that one run learned."""
-        return self.agent(run).policy(self.task(run), self.state(run))
+        return self.agent(run).policy(self.task(run), self._acting_state(run))
 
     def agent(self, run: int = 0) -> Agent:
         """The agent of one run, with its swept settings."""
@@ -139,11 +139,8 @@ class Result:
 
     def state(self, run: int = 0) -> State:
         """The last training state of one run, without its replay buffer."""
-        run = self._number(run)
-        for outcome in self._outcomes:
-            if run in outcome.runs:
-                return outcome.state(outcome.runs.index(run))
-        raise InputError(f"Run {run} has no checkpoint yet: resume the experiment first.")
+        outcome, position = self._find(run)
+        return outcome.state(position)
 
     def evaluate(self, episodes: int = 128) -> "pd.DataFrame":
         """Evaluate every run's policy again: one row for each run, of means over `episodes`."""
@@ -152,7 +149,8 @@ class Result:
         episodes, rows = checked("episodes", episodes, "int", POSITIVE), []
         for run in sorted(run for outcome in self._outcomes for run in outcome.runs):
             values, agent, task = self._experiment.variant(run)
-            means = _evaluate(agent, task, self._key(run), self.state(run), episodes=episodes)
+            state = self._acting_state(run)
+            means = _evaluate(agent, task, self._key(run), state, episodes=episodes)
             scores = {name: np.nan if self.diverged[run] else float(x) for name, x in means.items()}
             rows.append({"run": run, "seed": self._experiment.seed(run), **values, **scores})
         return pd.DataFrame(rows)
@@ -209,6 +207,18 @@ class Result:
     @functools.cached_property
     def _diverged_at(self) -> np.ndarray:
         return self._gather(lambda outcome: outcome.diverged_at)
+
+    def _find(self, run: int) -> tuple[Outcome, int]:
+        """The wave that holds a run, and the run's position in it."""
+        run = self._number(run)
+        for outcome in self._outcomes:
+            if run in outcome.runs:
+                return outcome, outcome.runs.index(run)
+        raise InputError(f"Run {run} had not begun when the experiment stopped.")
+
+    def _acting_state(self, run: int) -> State:
+        outcome, position = self._find(run)
+        return outcome.acting_state(position)
 
     def _number(self, run: int) -> int:
         size = self._experiment.size

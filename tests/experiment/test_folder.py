@@ -41,7 +41,7 @@ def folder(tmp_path):
 def test_the_folder_is_readable_and_loads_whole(folder):
     manifest, result = json.loads((folder / "manifest.json").read_text()), rl.load(folder)
     assert (manifest["format_version"], manifest["status"], manifest["seeds"]) == (
-        1,
+        2,
         "finished",
         [0, 1],
     )

@@ -1,0 +1,59 @@
+"""The one table of what has changed in stored runs, and the functions that apply it.
+
+To rename a class, or to move or add a leaf of an agent's `State`, add to the newest row. If that
+row's format has been released, start a new row. Never give a retired class name to another class.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from jaxrl_course import checkpoint
+from jaxrl_course.agent import Agent
+from jaxrl_course.checkpoint import Arrays
+from jaxrl_course.envs.task import Task
+
+
+class Migration(NamedTuple):
+    """From one format version to the next. Leaves move first, and are converted after."""
+
+    classes: Mapping[str, str] = {}  # old name -> new name
+    # (the agent's class or a base, by today's name; a path) -> the new path of all that is under it
+    leaves: Mapping[tuple[str, str], str] = {}
+    # Each returns the arrays to add or replace. The first axis of every array is over runs.
+    conversions: Sequence[Callable[[Arrays, Agent, Task], Arrays]] = ()
+
+
+# the version that a file has -> the way to the next
+MIGRATIONS: dict[int, Migration] = {
+    1: Migration(),
+}
+FORMAT_VERSION = max(MIGRATIONS) + 1
+
+
+def upgrade_description(data: Any) -> Any:
+    """A stored description of agents and tasks, with today's class names."""
+    if isinstance(data, list):
+        return [upgrade_description(item) for item in data]
+    if not isinstance(data, dict):
+        return data
+    data = {key: upgrade_description(item) for key, item in data.items()}
+    if data.keys() == {"class", "settings"}:
+        for migration in MIGRATIONS.values():
+            data["class"] = migration.classes.get(data["class"], data["class"])
+    return data
+
+
+def upgrade_arrays(arrays: Arrays, version: int, agent: Agent, task: Task) -> Arrays:
+    """A checkpoint of format `version`, as today's code would have written it."""
+    kinds = {cls.__name__ for cls in type(agent).__mro__}
+    for migration in (MIGRATIONS[step] for step in range(version, FORMAT_VERSION)):
+        moved = {
+            name: new + name.removeprefix(old)
+            for (kind, old), new in migration.leaves.items()
+            if kind in kinds
+            for name in checkpoint.under(old, arrays)
+        }
+        arrays = {moved.get(name, name): x for name, x in arrays.items()}
+        for convert in migration.conversions:
+            arrays |= convert(arrays, agent, task)
+    return arrays

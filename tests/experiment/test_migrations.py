@@ -1,0 +1,103 @@
+"""Stored runs outlive changes to the inside of `State`, and never load into the wrong code."""
+
+import json
+import shutil
+
+import flax.linen as nn
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import ROOT, Counter, quiet, random_policy
+
+import jaxrl_course as rl
+from jaxrl_course import loop
+from jaxrl_course.experiment import migrations
+
+FIXTURES = ROOT / "tests" / "fixtures"
+EXPECTED = json.loads((FIXTURES / "format-1.json").read_text())
+
+
+def change_dqn(monkeypatch, change):
+    """Stand in for a later version, whose DQN has another layout."""
+    init = rl.DQN.init
+    monkeypatch.setattr(rl.DQN, "init", lambda *args: change(init(*args)))
+    initial_state = loop.initial_state  # JAX remembers the shapes that a function gave.
+    monkeypatch.setattr(loop, "initial_state", lambda *args: initial_state(*args))
+
+
+def test_a_policy_loads_from_its_parameters_and_normaliser_alone(monkeypatch):
+    change_dqn(monkeypatch, lambda x: x._replace(extra=x.extra | {"new": 0}, target=None))
+    result = rl.load(FIXTURES / "format-1-run")
+    outputs, _ = result.policy(0).outputs(np.array([0.25, 0.5]))
+    np.testing.assert_allclose(outputs, EXPECTED["outputs"], atol=1e-5)
+    np.testing.assert_allclose(result.evaluate(4)["episode_return"], EXPECTED["returns"], atol=1e-5)
+    with pytest.raises(ValueError, match="does not fit"):
+        result.state(0)
+
+
+def test_old_leaf_paths_and_class_names_go_through_the_table(monkeypatch, tmp_path):
+    right = rl.load(FIXTURES / "format-1-run").state(1)
+    folder = shutil.copytree(FIXTURES / "format-1-run", tmp_path / "run")
+    text = (folder / "manifest.json").read_text()
+    (folder / "manifest.json").write_text(text.replace('"DQN"', '"Q"').replace("GridWorld", "Maze"))
+    leaves = {
+        ("OnlineAgent", "state.extra"): "state.extra.inner",
+        ("PPO", "state.params"): "state.elsewhere",
+    }
+    row = migrations.Migration({"Q": "DQN", "Maze": "GridWorld"}, leaves)
+    monkeypatch.setitem(migrations.MIGRATIONS, 1, row)
+    change_dqn(monkeypatch, lambda state: state._replace(extra={"inner": state.extra}))
+    moved = rl.load(folder).state(1).extra["inner"]
+    np.testing.assert_array_equal(moved["noise"], right.extra["noise"])
+
+    logs = rl.Dataset.load(FIXTURES / "format-1-dataset.npz")
+    again = rl.replay_records(logs.replace(notes=logs.notes.replace("GridWorld", "Maze")))
+    np.testing.assert_allclose(again.returns, EXPECTED["dataset_returns"], atol=1e-5)
+
+
+def test_a_checkpoint_is_migrated_once(monkeypatch, tmp_path):
+    result = quiet(rl.QLearning(), "GridWorld-v0", 5, directory=tmp_path, eval_episodes=0)
+    spoil = migrations.Migration(leaves={("Agent", "state.params"): "state.elsewhere"})
+    monkeypatch.setitem(migrations.MIGRATIONS, 1, spoil)
+    np.testing.assert_array_equal(rl.load(tmp_path).state().params, result.state().params)
+
+
+def test_an_agent_of_your_own_may_act_from_any_field(tmp_path):
+    class Keeper(rl.Agent):
+        def steps_per_iteration(self, task):
+            return 1
+
+        def init(self, task, key):
+            return rl.State(None, extra=jnp.zeros(2))
+
+        def step(self, task, state, key, clock):
+            return state._replace(extra=jnp.arange(2.0)), {"loss": 0.0}
+
+        def policy(self, task, state):
+            policy = random_policy(task)
+            return policy.replace(network=policy.network.replace(scores=state.extra))
+
+    quiet(Keeper(), Counter(), 1, directory=tmp_path, eval_episodes=0)
+    assert rl.load(tmp_path, agent=Keeper(), task=Counter()).policy().act([0.0]) == 1
+
+
+def test_saved_arrays_that_the_network_would_ignore_are_refused(tmp_path):
+    def network(layers):
+        class Own(nn.Module):
+            @nn.compact
+            def __call__(self, obs):
+                x = obs["prefix"]
+                for _ in range(layers):
+                    x = nn.Dense(2)(x)
+                return x
+
+        return Own()
+
+    def run(layers):
+        agent = rl.DPO(network=network(layers), pairs=4, batch_size=2)
+        return quiet(agent, "Tokens-v0", 1, directory=tmp_path, eval_episodes=0)
+
+    run(2)
+    for call in (lambda: rl.load(tmp_path, network=network(1)), lambda: run(1)):
+        with pytest.raises(ValueError, match=r"also holds params\.torso\.Dense_1"):
+            call()
