@@ -1,6 +1,10 @@
 """Callbacks for `run`."""
 
+import functools
 import os
+import time
+import uuid
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -8,23 +12,34 @@ from jaxrl_course.errors import InputError
 
 
 def tensorboard(directory: str | os.PathLike[str]) -> Callable[[Any], None]:
-    """A callback that writes each run's metrics for TensorBoard, under the tag `metric/run-N`."""
+    """A callback that writes each run's metrics for TensorBoard, under the tag `metric/run-N`.
+
+    All that one callback writes goes into one event file.
+    """
     try:
-        from tensorboardX import SummaryWriter
+        from tensorboardX.event_file_writer import EventsWriter
+        from tensorboardX.proto.event_pb2 import Event
+        from tensorboardX.record_writer import directory_check
+        from tensorboardX.summary import scalar
     except ImportError as error:
         raise InputError(
             "TensorBoard logging needs the extra: pip install '.[tensorboard]'."
         ) from error
 
-    def write(rows: Any) -> None:
-        metrics = rows.columns[list(rows.columns).index("step") + 1 :]
+    # Unlike SummaryWriter this has no thread, so all is on disk when the callback returns.
+    @functools.cache
+    def writer() -> Any:
+        directory_check(os.fspath(directory))
         # A file's name holds only the second it was made, so each needs its own suffix.
-        suffix = f".{rows['run'].iloc[0]}.{rows['step'].iloc[0]}"
-        with SummaryWriter(os.fspath(directory), filename_suffix=suffix) as writer:
-            for name in metrics:
-                for run, step, value in (
-                    rows[["run", "step", name]].dropna().itertuples(index=False)
-                ):
-                    writer.add_scalar(f"{name}/run-{run}", value, step)
+        events = EventsWriter(os.path.join(directory, "events"), f".{uuid.uuid4().hex[:8]}")
+        weakref.finalize(write, events.close)
+        return events
+
+    def write(rows: Any) -> None:
+        for name in rows.columns[list(rows.columns).index("step") + 1 :]:
+            for run, step, value in rows[["run", "step", name]].dropna().itertuples(index=False):
+                summary = scalar(f"{name}/run-{run}", value)
+                writer().write_event(Event(wall_time=time.time(), step=step, summary=summary))
+        writer().flush()
 
     return write

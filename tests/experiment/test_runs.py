@@ -80,7 +80,8 @@ def test_the_callback_gets_every_row_once(tmp_path):
     result = quiet(AGENT, TASK, 128 * 45, 4, callback=lambda rows: (seen.append(rows), log(rows)))
     assert len(seen) > 1
     assert pd.concat(seen).sort_values(["run", "step"]).reset_index(drop=True).equals(result.curves)
-    assert sum(b"entropy/run-3" in file.read_bytes() for file in tmp_path.iterdir()) == len(seen)
+    (events,) = tmp_path.iterdir()
+    assert events.read_bytes().count(b"entropy/run-3") == 45
 
 
 def test_one_diverged_run_is_marked_and_spoils_no_other():
