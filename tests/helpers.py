@@ -70,9 +70,10 @@ def quiet(*args, **options):
 
 
 def interrupted(*args, **options):
-    """Start a run, and press Ctrl-C once it has logged something."""
-    with pytest.raises(KeyboardInterrupt):
+    """Start a run, and press Ctrl-C once it has logged something. Returns the exception."""
+    with pytest.raises(KeyboardInterrupt) as stop:
         quiet(*args, callback=lambda rows: signal.raise_signal(signal.SIGINT), **options)
+    return stop.value
 
 
 def assert_identical(first, second):

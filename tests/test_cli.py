@@ -15,10 +15,11 @@ def test_train_evaluate_render_compare_record_and_learn_offline(jaxrl, tmp_path,
         return json.loads(out)
 
     trained = report(
-        "train q-learning GridWorld-v0 --seeds 2 --steps 2e4 --epsilon 0.3 --anneal-epsilon --sweep gamma=0.9,0.95 --task goal_reward=5 --out a --plot a.png"
+        "train q-learning GridWorld-v0 --seeds 2 --steps 2e4 --epsilon 0.3 --anneal-epsilon --sweep gamma=0.9,0.95 --task goal_reward=5 --out a --plot a/curves.png"
     )
     assert (trained["steps"], trained["backend"]) == (20_000, "cpu")
     assert trained["returns"] == pytest.approx([4.3] * 4)
+    assert Image.open("a/curves.png").format == "PNG"
     assert min(trained["compile_seconds"], trained["train_seconds"]) > 0
     assert rl.load("a").agent(3) == rl.QLearning(epsilon=0.3, anneal_epsilon=True, gamma=0.95)
     assert report("resume a")["returns"] == trained["returns"]

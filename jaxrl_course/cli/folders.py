@@ -8,7 +8,6 @@ from jaxrl_course.cli.shared import (
     Arguments,
     add_plot,
     command,
-    output_file,
     save_plot,
     show,
     table,
@@ -23,7 +22,7 @@ def register(commands: Any) -> None:
     parser = command(commands, "render", render, json=False)
     add_policy(parser)
     parser.add_argument("--seed", type=int, default=0, help="of the episode")
-    parser.add_argument("--out", type=output_file, metavar="FILE", help="default DIR/run-N.gif")
+    parser.add_argument("--out", type=Path, metavar="FILE", help="default DIR/run-N.gif")
     parser = command(commands, "compare", compare)
     parser.add_argument("directories", nargs="+", metavar="DIR")
     add_plot(parser, "learning curves and performance profiles")

@@ -9,7 +9,6 @@ from jaxrl_course.cli.shared import (
     Arguments,
     add_plot,
     command,
-    output_file,
     save_plot,
     show,
     table,
@@ -36,7 +35,7 @@ def register(commands: Any) -> None:
 
     parser = command(commands, "record", record, json=False)
     folders.add_policy(parser)
-    parser.add_argument("out", type=output_file, metavar="FILE", help="the .npz file to write")
+    parser.add_argument("out", type=Path, metavar="FILE", help="the .npz file to write")
     parser.add_argument("--episodes", type=int, default=128, metavar="N")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument(

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from jaxrl_course.cli import bench, folders, logs, train
-from jaxrl_course.cli.shared import Parser, start_jax
+from jaxrl_course.cli.shared import Parser, check_outputs, start_jax
 from jaxrl_course.errors import InputError
 
 
@@ -30,6 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         warnings.showwarning = _warn
         try:
             args = _parser().parse_args(argv)
+            check_outputs(args)
             start_jax()
             args.run(args)
         except BrokenPipeError:  # The reader, such as `head`, has seen enough.

@@ -9,6 +9,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
+from jaxrl_course.errors import InputError
+
 Arguments = argparse.Namespace
 
 
@@ -50,19 +52,26 @@ def start_jax() -> None:
     backend.use_compilation_cache()
 
 
-def output_file(text: str) -> Path:
-    """A path that can be written, checked before the work that it is for."""
-    path = Path(text)
-    if path.is_dir() or not path.parent.is_dir():
-        raise argparse.ArgumentTypeError(f"{text} must be a file in a folder that exists")
-    return path
+def check_outputs(args: Arguments) -> None:
+    """Refuse a file that could not be written, before the work that it is for.
+
+    Such arguments are those of type `Path`. A file's folder must exist,
+    or be on the way to or inside the run folder that `--out` will make.
+    """
+    out = getattr(args, "out", None)
+    made = Path(out).expanduser().resolve() if out and isinstance(out, str) else None
+    for path in (x for x in vars(args).values() if isinstance(x, Path)):
+        folder = path.resolve().parent
+        will_exist = made and (made.is_relative_to(folder) or folder.is_relative_to(made))
+        if path.is_dir() or not (folder.is_dir() or will_exist):
+            raise InputError(f"{path} must be a file in a folder that exists.")
 
 
 def add_plot(parser: argparse.ArgumentParser, what: str) -> None:
     def picture(text: str) -> Path:
         if Path(text).suffix.lower() not in (".png", ".svg", ".pdf", ".jpg"):
             raise argparse.ArgumentTypeError(f"{text} must end in .png, .svg, .pdf or .jpg")
-        return output_file(text)
+        return Path(text)
 
     parser.add_argument("--plot", type=picture, metavar="FILE", help=f"save {what}")
 
@@ -72,6 +81,7 @@ def save_plot(path: Path | None, draw: Callable[[], Any]) -> None:
         import matplotlib
 
         matplotlib.use("agg")
+        path.parent.mkdir(parents=True, exist_ok=True)
         draw().savefig(path, dpi=110)
         print(f"Saved {path}", file=sys.stderr)
 

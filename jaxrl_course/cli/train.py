@@ -1,5 +1,6 @@
 """train, resume and list."""
 
+import math
 from typing import Any
 
 import jaxrl_course as rl
@@ -79,7 +80,8 @@ def resume(args: Arguments) -> None:
 
 
 def _report(args: Arguments, result: Any) -> None:
-    rate = len(result.returns) / result.train_seconds
+    seconds = result.train_seconds  # 0 if an earlier version stopped before it noted the time
+    rate = len(result.returns) / seconds if seconds else math.nan
     data = {
         "steps": result.steps,
         "returns": result.returns,
@@ -95,7 +97,7 @@ def _report(args: Arguments, result: Any) -> None:
         f"Compiled in {result.compile_seconds:.1f} s, trained in {result.train_seconds:.1f} s on "
         f"{result.backend}: {rate * result.steps:,.0f} steps/s, {rate:,.2f} seeds/s."
     )
-    show(args, data, lambda: f"{result}\n{speed}")
+    show(args, data, lambda: f"{result}\n{speed}" if seconds else str(result))
     has_returns = args.plot and "episode_return" in result.curves
     save_plot(args.plot, result.plot if has_returns else lambda: rl.plotting.diagnostics(result))
 

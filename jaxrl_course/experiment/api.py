@@ -82,6 +82,9 @@ def run(
         callback: Called between chunks of training with the new rows of `Result.curves`.
         progress: Show the devices and a progress bar on standard error.
         memory_limit: Bytes that training may use; by default most of what is free.
+
+    Ctrl-C, or an exception from `callback`, stops it after the runs are kept and, with a
+    `directory`, saved. The exception's `result` is the partial `Result`.
     """
     experiment = Experiment.of(agent, task, steps, seeds, sweep, eval_episodes, log_points)
     checkpoint_seconds = checked("checkpoint_seconds", checkpoint_seconds, "float", NON_NEGATIVE)

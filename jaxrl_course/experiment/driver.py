@@ -1,12 +1,12 @@
 """The host loop: it calls the compiled program in chunks, and does everything impure between."""
 
 import contextlib
+import shlex
 import signal
 import sys
-import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import numpy as np
@@ -15,12 +15,16 @@ from tqdm.auto import tqdm
 from jaxrl_course import backend, checkpoint, loop
 from jaxrl_course.experiment.folder import METRICS, RUNS, Folder
 from jaxrl_course.experiment.outcome import EVALUATION, Outcome, log_arrays
-from jaxrl_course.experiment.program import Layout, Program, agree, program_for, to_host
+from jaxrl_course.experiment.program import Arguments, Layout, Program, agree, program_for, to_host
 from jaxrl_course.experiment.result import Result
 from jaxrl_course.experiment.spec import Experiment
+from jaxrl_course.experiment.stopping import Stop
 from jaxrl_course.rollout.lanes import RETURN
 
 CHUNK_SECONDS = 1.0
+_WHERE_THE_RESULT_IS = (
+    "The runs so far are this exception's `result`; in a notebook, `sys.last_value.result`."
+)
 
 
 class Driver:
@@ -43,7 +47,7 @@ class Driver:
         self.seconds = {k: earlier.get(k, 0.0) for k in ("compile_seconds", "train_seconds")}
         self.started = time.perf_counter() - earlier.get("duration_seconds", 0.0)
         self.saved_at = self.published_at = time.perf_counter()
-        self.signal = 0
+        self.stop = Stop()
         self.group_of = {run: i for i, runs in enumerate(experiment.groups) for run in runs}
         self.chunks: dict[int, int] = {}  # the iterations in a chunk, for each group
 
@@ -55,32 +59,41 @@ class Driver:
             what = f"{type(experiment.agent).__name__} on {experiment.task.name}"
             print(f"{what}: {runs}, using {backend.describe_devices()}", file=sys.stderr)
         self.bar = tqdm(total=total, unit="step", unit_scale=True, disable=not self.progress)
-        with self.bar, self._catching_signals():
-            for number in range(len(self.waves)):
-                if not self._train_wave(number):
-                    self._publish("interrupted")
-                    self._stop()
-        return self._publish("finished")
+        signals = (signal.SIGINT, signal.SIGTERM) if self.folder else ()
+        try:
+            with self.bar, self.stop.holding(*signals):
+                finished = all(self._train_wave(number) for number in range(len(self.waves)))
+                result = self._publish("finished" if finished else "interrupted")
+            if agree(self.stop.requested)[0]:
+                self._raise_stop()
+        except BaseException as error:
+            if self.outcomes:
+                vars(error).setdefault("result", self._result())
+                error.add_note(_WHERE_THE_RESULT_IS)
+            raise
+        return result
 
     def _train_wave(self, number: int) -> bool:
-        """Returns False if a signal stopped it."""
+        """Returns False if it was stopped."""
         experiment, runs = self.experiment, self.waves[number]
-        budget, group = experiment.budget(runs[0]), self.group_of[runs[0]]
         saved = self.folder and self.folder.restore(number, experiment, with_replay=True)
         done = saved[0].iteration if saved else 0
         self.bar.update(self._work(runs, done))
         if saved:
             self.outcomes[number] = saved[0]
-        if done == budget.iterations:
+        if done == experiment.budget(runs[0]).iterations:
             return True
+        if agree(self.stop.requested)[0]:
+            return False
 
+        group = self.group_of[runs[0]]
         widest = max(len(wave) for wave in self.waves if self.group_of[wave[0]] == group)
         layout = Layout.of(experiment, runs[0], widest)
         arguments = layout.arguments(experiment, runs)
         self.bar.set_postfix_str("compiling")
         with self._timed("compile_seconds"):
             program = program_for(experiment, runs[0], layout, arguments)
-        if agree(self.signal)[0]:
+        if agree(self.stop.requested)[0]:
             return False
         with self._timed("train_seconds"):
             if saved:
@@ -88,7 +101,15 @@ class Driver:
             else:
                 run = jax.block_until_ready(program.begin(arguments, None))
         del saved
+        with self.stop.holding_ctrl_c():
+            return self._advance(number, program, arguments, run, done)
 
+    def _advance(
+        self, number: int, program: Program, arguments: Arguments, run: loop.Run, done: int
+    ) -> bool:
+        """Train a wave in chunks from iteration `done`. Returns False if it was stopped."""
+        runs = self.waves[number]
+        budget, group = self.experiment.budget(runs[0]), self.group_of[runs[0]]
         numbers = loop.Budget(*map(np.int32, budget))
         while done < budget.iterations:
             start, done = done, min(done + self.chunks.get(group, 1), budget.iterations)
@@ -98,7 +119,7 @@ class Driver:
                 jax.block_until_ready(run.log.mean)
                 chunk = self._next_chunk(done - start, time.perf_counter() - began)
                 self._report(runs, run.log, start, done)
-                self.chunks[group], due, stop = agree(chunk, self._due(), self.signal)
+                self.chunks[group], due, stop = agree(chunk, self._due(), self.stop.requested)
                 if (due or stop) and done < budget.iterations:
                     self._keep(number, run, done, {})
                     if stop:
@@ -142,7 +163,9 @@ class Driver:
             start // budget.window, None if done == budget.iterations else done // budget.window
         )
         if self.callback and rows.start != rows.stop:
-            self.callback(Outcome(self.experiment, runs, done, log_arrays(log)).curves(rows))
+            table = Outcome(self.experiment, runs, done, log_arrays(log)).curves(rows)
+            with self.stop.holding_errors():
+                self.callback(table)
 
     def _keep(self, number: int, run: loop.Run, done: int, scores: dict[str, Any]) -> None:
         """Bring a wave's state to the host and, with a folder, save it."""
@@ -154,23 +177,30 @@ class Driver:
         if self.folder is None:
             return
         replay = to_host(checkpoint.flatten({"state": {"replay": run.state.replay}}), len(runs))
+        self._note(self.folder, "running")  # First, so that no checkpoint lacks its times.
         self.folder.save(number, self.outcomes[number], replay)
         if time.perf_counter() - self.published_at >= self.checkpoint_seconds:
             self._publish("running")
         self.saved_at = time.perf_counter()
 
+    def _result(self) -> Result:
+        outcomes = list(self.outcomes.values())
+        return Result(self.experiment, outcomes, jax.default_backend(), **self.seconds)
+
     def _publish(self, status: str) -> Result:
         """The result so far. With a folder, its tables and manifest are brought up to date."""
-        outcomes = list(self.outcomes.values())
-        result = Result(self.experiment, outcomes, jax.default_backend(), **self.seconds)
+        result = self._result()
         if self.folder:
-            if outcomes:
+            if self.outcomes:
                 self.folder.write_table(METRICS, result.curves)
                 self.folder.write_table(RUNS, result.runs)
-            duration = time.perf_counter() - self.started
-            self.folder.update(status=status, duration_seconds=duration, **self.seconds)
+            self._note(self.folder, status)
             self.published_at = time.perf_counter()
         return result
+
+    def _note(self, folder: Folder, status: str) -> None:
+        duration = time.perf_counter() - self.started
+        folder.update(status=status, duration_seconds=duration, **self.seconds)
 
     @contextlib.contextmanager
     def _timed(self, name: str) -> Iterator[None]:
@@ -178,27 +208,8 @@ class Driver:
         yield
         self.seconds[name] += time.perf_counter() - began
 
-    @contextlib.contextmanager
-    def _catching_signals(self) -> Iterator[None]:
-        """With a folder, the first Ctrl-C or SIGTERM waits for a checkpoint; a second does not."""
-        if self.folder is None or threading.current_thread() is not threading.main_thread():
-            yield
-            return
-
-        def note(number: int, _: Any) -> None:
-            if self.signal == number == signal.SIGINT:
-                raise KeyboardInterrupt
-            self.signal = number
-
-        before = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM)}
-        try:
-            yield
-        finally:
-            for number, handler in before.items():
-                signal.signal(number, handler or signal.SIG_DFL)
-
-    def _stop(self) -> None:
-        path = self.folder and self.folder.path
-        self.bar.close()
-        print(f"Saved. Run the same call again, or: jaxrl resume {path}", file=sys.stderr)
-        raise SystemExit(128 + self.signal) if self.signal == signal.SIGTERM else KeyboardInterrupt
+    def _raise_stop(self) -> NoReturn:
+        if self.folder:
+            path = shlex.quote(str(self.folder.path))
+            print(f"Saved. Run the same call again, or: jaxrl resume {path}", file=sys.stderr)
+        raise self.stop.reason or KeyboardInterrupt()  # Without a reason, another host had one.

@@ -7,7 +7,8 @@ import json
 import os
 import platform
 import subprocess
-from collections.abc import Callable, Iterator, Sequence
+import warnings
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ import numpy as np
 from jaxrl_course import checkpoint, npz, registry
 from jaxrl_course.checkpoint import Arrays
 from jaxrl_course.errors import InputError
-from jaxrl_course.experiment import migrations
+from jaxrl_course.experiment import files, migrations
 from jaxrl_course.experiment.describe import NotStored, describe, differences, rebuild
 from jaxrl_course.experiment.outcome import Outcome
 from jaxrl_course.experiment.spec import Experiment
@@ -48,7 +49,7 @@ class Folder:
     """One experiment on disk. With several hosts all read it, and only the first writes."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path).expanduser()
+        self.path = files.local_folder(path)
         self.manifest: dict[str, Any] = {}
         self.writes = jax.process_index() == 0
 
@@ -109,7 +110,7 @@ class Folder:
         manifest, arrays = self.read(), {}
         given = {"agent": agent, "task": task and registry.make(task), "network": network}
         objects = [x for x in given.values() if x is not None]
-        if (self.path / INPUTS).exists():
+        if '"array"' in json.dumps(manifest) and (self.path / INPUTS).exists():
             arrays = npz.read(self.path / INPUTS, "the inputs of a run")
         try:
             experiment = Experiment.of(*(rebuild(manifest[k], arrays, objects) for k in _IDENTITY))
@@ -165,7 +166,7 @@ class Folder:
             )
 
     def _create(self, identity: dict[str, Any], arrays: Arrays, waves: Any) -> None:
-        for name in (CHECKPOINTS, RUNS, METRICS):
+        for name in (CHECKPOINTS, INPUTS, RUNS, METRICS):
             if (self.path / name).exists():
                 raise InputError(
                     f"{self.path} has {name} but no {MANIFEST}. Choose another directory."
@@ -182,35 +183,40 @@ class Folder:
             **identity,
             "waves": waves,
         }
-        if arrays:
-            self.write(INPUTS, lambda file: npz.write(file, arrays))
-        self.update()
+        if self.writes:
+            with self._explained():
+                if arrays:
+                    files.replace_file(self.path / INPUTS, lambda file: npz.write(file, arrays))
+                self._write_manifest()
 
-    def update(self, **fields: Any) -> None:
-        self.manifest |= fields
+    def _write_manifest(self) -> None:
         lines = (f"  {json.dumps(k)}: {_json(k, x)}" for k, x in self.manifest.items())
         text = "{\n" + ",\n".join(lines) + "\n}\n"
-        self.write(MANIFEST, lambda file: file.write(text.encode()))
+        files.replace_file(self.path / MANIFEST, lambda file: file.write(text.encode()))
+
+    def update(self, **fields: Any) -> None:
+        """Change the manifest's status or times."""
+        self.manifest |= fields
+        if self.writes:
+            with self._explained(), self._skipped_on(PermissionError, MANIFEST):
+                self._write_manifest()
 
     def write_table(self, name: str, table: Any) -> None:
-        text = table.select_dtypes(exclude="number").map(_inert)
-        table = table.assign(**text).rename(columns=_inert)
-        self.write(name, lambda file: table.to_csv(file, index=False))
+        if self.writes:
+            with self._skipped_on(OSError, name):
+                files.replace_table(self.path / name, table)
 
-    def write(self, name: str, fill: Callable[[Any], Any]) -> None:
-        """Replace a file in one step, so that a kill leaves the old one or the new one."""
-        if not self.writes:
-            return
-        pending = self.path / f".{name}.pending"
-        with self._explained():
-            try:
-                with pending.open("wb") as file:
-                    fill(file)
-                    file.flush()
-                    os.fsync(file.fileno())
-                pending.replace(self.path / name)
-            finally:
-                pending.unlink(missing_ok=True)
+    @contextlib.contextmanager
+    def _skipped_on(self, kind: type[OSError], name: str) -> Iterator[None]:
+        """The checkpoints are the record, so a file that is open in Excel stops no training."""
+        try:
+            yield
+        except kind as error:
+            warnings.warn(
+                f"Could not update {self.path / name}: {error.strerror or error}. Is it open in "
+                "another program? No result is lost, and a resume writes it again.",
+                stacklevel=1,
+            )
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
@@ -227,11 +233,6 @@ def _json(name: str, value: Any) -> str:
     """Settings one to a line, and long lists of numbers on one."""
     indent = None if name in ("seeds", "waves", "devices") else 2
     return json.dumps(value, indent=indent).replace("\n", "\n  ")
-
-
-def _inert(cell: Any) -> Any:
-    """Keep a spreadsheet from running a user's text as a formula."""
-    return f"'{cell}" if isinstance(cell, str) and cell.startswith(tuple("=+-@\t\r")) else cell
 
 
 def _git_commit() -> str | None:

@@ -2,12 +2,13 @@
 
 import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 from matplotlib import colormaps
-from PIL import Image, ImageDraw
+from PIL import Image, ImageDraw, UnidentifiedImageError
 
 from jaxrl_course.envs.gridworld import GridWorld, parse
 from jaxrl_course.envs.wrappers import StackObservations, Wrapper, unwrapped
@@ -106,8 +107,20 @@ def _painter(task: Any) -> Callable[[np.ndarray], Image.Image]:
     )
 
 
+def _check_replaceable(path: Path) -> None:
+    """A picture may replace a picture, and nothing else."""
+    if path.suffix.lower() == ".gif" or not path.is_file() or not path.stat().st_size:
+        return
+    try:
+        Image.open(path).close()
+    except UnidentifiedImageError:
+        raise InputError(f"{path} exists and is not a picture. Choose another file.") from None
+
+
 def render(policy: Policy, task: Any, path: str | os.PathLike[str], seed: int = 0) -> float:
     """Write one deterministic episode as a GIF of up to 1,000 frames, and return its return."""
+    if isinstance(path, str | os.PathLike):
+        _check_replaceable(Path(path))
     inner = unwrapped(task)
     paint = _painter(inner)
     played = collect(

@@ -3,6 +3,7 @@ import json
 import os
 import shutil
 import signal
+from pathlib import Path
 
 import filelock
 import numpy as np
@@ -68,11 +69,77 @@ def test_a_different_experiment_is_named_and_changes_nothing(folder):
     assert contents(folder) == before
 
 
-def test_other_files_are_never_overwritten(tmp_path):
-    (tmp_path / "metrics.csv").write_text("mine")
-    with pytest.raises(ValueError, match=r"has metrics\.csv but no manifest"):
+@pytest.mark.parametrize("name", ["metrics.csv", "runs.csv", "inputs.npz", "checkpoints"])
+def test_other_files_are_never_overwritten(name, tmp_path):
+    (tmp_path / name).write_text("mine")
+    with pytest.raises(ValueError, match=f"has {name} but no manifest"):
         quiet(*ARGUMENTS, directory=tmp_path)
-    assert (tmp_path / "metrics.csv").read_text() == "mine"
+    assert (tmp_path / name).read_text() == "mine"
+
+
+def test_a_picture_replaces_only_a_picture(jaxrl, folder):
+    (folder / "logs.npz").write_text("mine")
+    status, _, err = jaxrl("render", folder, "--out", folder / "logs.npz")
+    assert (status, "not a picture" in err, (folder / "logs.npz").read_text()) == (2, True, "mine")
+    assert [jaxrl("render", folder, "--out", folder / "film")[0] for _ in range(2)] == [0, 0]
+
+
+@pytest.mark.parametrize("path", ["gs://bucket/run", Path("s3://bucket/run"), "", " "], ids=repr)
+def test_what_is_not_a_path_is_refused(path, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ValueError, match=r"is an address|is empty"):
+        quiet(*ARGUMENTS, directory=path)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("name", "code"),
+    [("metrics.csv", errno.EACCES), ("runs.csv", errno.EFBIG), ("manifest.json", errno.EACCES)],
+)
+def test_a_table_that_cannot_be_written_stops_nothing(name, code, jaxrl, tmp_path, monkeypatch):
+    def replace(source, target):
+        if target.name == name and target.exists():
+            raise OSError(code, os.strerror(code))
+        os.replace(source, target)
+
+    interrupted(*ARGUMENTS, directory=tmp_path)
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "replace", replace)
+        with pytest.warns(UserWarning, match=f"Could not update.*{name}"):
+            assert rl.resume(tmp_path, progress=False).finished
+    assert "100 steps a run" in jaxrl("resume", tmp_path)[1]
+    assert pd.read_csv(tmp_path / "runs.csv")["steps"].tolist() == [100, 100]
+    assert pd.read_csv(tmp_path / "metrics.csv")["step"].max() == 100
+
+
+def test_a_finished_folder_with_no_times_gives_its_summary(jaxrl, folder):
+    edit_manifest(folder, lambda manifest: manifest.update(train_seconds=0.0, status="running"))
+    assert "iqm" in jaxrl("resume", folder)[1]
+    assert json.loads(jaxrl("resume", folder, "--json")[1])["steps_per_second"] is None
+
+
+def test_ctrl_c_with_no_folder_keeps_the_partial_result():
+    partial = interrupted(*ARGUMENTS).result
+    assert not partial.finished
+    assert 0 < partial.steps == partial.curves["step"].max() < 100
+    assert partial.state(1).params.any()
+    assert partial.policy(1).act([0.0, 0.0]) in range(4)
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+def test_ctrl_c_in_the_last_chunk_still_stops_the_script():
+    assert interrupted(*ARGUMENTS[:2], 1, 2).result.finished
+
+
+@pytest.mark.parametrize("error", [ZeroDivisionError, KeyboardInterrupt])
+def test_a_callback_that_raises_loses_nothing(error, tmp_path):
+    def fail(rows):
+        raise error
+
+    with pytest.raises(error) as stop:
+        quiet(*ARGUMENTS, directory=tmp_path, callback=fail)
+    assert_identical(rl.load(tmp_path), stop.value.result)
+    assert_identical(rl.resume(tmp_path, progress=False), quiet(*ARGUMENTS))
 
 
 def test_two_writers_are_refused(folder):
