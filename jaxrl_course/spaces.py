@@ -67,23 +67,36 @@ class Box:
         return math.prod(self.shape)
 
     @property
-    def bounded(self) -> bool:
+    def _has_bounds(self) -> np.ndarray:
         """False for infinite bounds, and for the largest floats that gymnax writes for them."""
-        return bool(max(np.abs(self.low).max(), np.abs(self.high).max()) < 1e30)
+        return np.maximum(np.abs(self.low), np.abs(self.high)) < 1e30
+
+    @property
+    def bounded(self) -> bool:
+        """Whether every dimension has both its bounds."""
+        return bool(self._has_bounds.all())
+
+    @property
+    def unit_map(self) -> tuple[np.ndarray, np.ndarray]:
+        """For each dimension, the value that 0 stands for and the distance that 1 does.
+
+        A dimension that lacks a bound keeps its own units, from its allowed value nearest 0.
+        """
+        nearest = np.clip(np.float32(0), self.low, self.high)
+        low, high = (np.where(self._has_bounds, x, nearest) for x in (self.low, self.high))
+        return (high + low) / 2, np.where(self._has_bounds, (high - low) / 2, np.float32(1))
 
     def from_unit(self, unit: Float[Array, "*batch size"]) -> Float[Array, "..."]:
-        """Map [-1, 1] onto the bounds and clip. An unbounded box is only clipped."""
-        value = unit.reshape(*unit.shape[:-1], *self.shape)
-        if self.bounded:
-            value = (self.high + self.low) / 2 + value * (self.high - self.low) / 2
+        """Map [-1, 1] onto the bounds, and clip."""
+        centre, reach = self.unit_map
+        value = centre + reach * unit.reshape((*unit.shape[:-1], *self.shape))
         return jnp.clip(value, self.low, self.high)
 
     def to_unit(self, value: Float[ArrayLike, "..."]) -> Float[Array, "*batch size"]:
         """The inverse of `from_unit`."""
-        value = jnp.asarray(value)
-        if self.bounded:
-            value = (2 * value - self.high - self.low) / np.maximum(self.high - self.low, 1e-30)
-        return value.reshape(*value.shape[: value.ndim - len(self.shape)], self.size)
+        centre, reach = self.unit_map
+        unit = (jnp.asarray(value) - centre) / np.maximum(reach, 1e-30)
+        return unit.reshape(*unit.shape[: unit.ndim - len(self.shape)], self.size)
 
 
 class Grid(Box):

@@ -40,6 +40,8 @@ def test_a_released_folder(name, stored):
     obs = {k: np.array(x) for k, x in obs.items()} if isinstance(obs, dict) else np.array(obs)
     actions, outputs = acts(result.policy(1), obs)
     np.testing.assert_allclose(actions, noted["actions"], atol=1e-4)
+    if name == "half-bounded":  # Its first action, from -2 to 6, is now scaled inside the agent.
+        outputs = outputs * np.array([4, 1, 1, 1]) + np.array([2, 0, np.log(4), 0])
     np.testing.assert_allclose(outputs, noted["outputs"], atol=1e-4)
 
 

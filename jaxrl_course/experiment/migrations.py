@@ -7,10 +7,13 @@ row's format has been released, start a new row. Never give a retired class name
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from jaxrl_course import checkpoint
 from jaxrl_course.agent import Agent
 from jaxrl_course.checkpoint import Arrays
 from jaxrl_course.envs.task import Task
+from jaxrl_course.spaces import Box
 
 
 class Migration(NamedTuple):
@@ -23,9 +26,24 @@ class Migration(NamedTuple):
     conversions: Sequence[Callable[[Arrays, Agent, Task], Arrays]] = ()
 
 
+def _scale_partly_bounded_actions(arrays: Arrays, agent: Agent, task: Task) -> Arrays:
+    """Format 1 scaled no action if any lacked a bound. Move each Gaussian to act as it did."""
+    space, changed = task.action_space, {}
+    if not isinstance(space, Box) or space.bounded:
+        return {}
+    centre, reach = (x.ravel() for x in space.unit_map)
+    reach = np.where(reach > 0, reach, 1)
+    for name in arrays:
+        if name.endswith(".log_std") and not name.startswith("state.optimizer"):
+            kernel, bias = (name.replace("log_std", f"Dense_0.{x}") for x in ("kernel", "bias"))
+            changed[kernel], changed[bias] = arrays[kernel] / reach, (arrays[bias] - centre) / reach
+            changed[name] = arrays[name] - np.log(reach)
+    return changed
+
+
 # the version that a file has -> the way to the next
 MIGRATIONS: dict[int, Migration] = {
-    1: Migration(),
+    1: Migration(conversions=[_scale_partly_bounded_actions]),
 }
 FORMAT_VERSION = max(MIGRATIONS) + 1
 

@@ -138,5 +138,6 @@ def play_new(
     reset_keys, keys = episode_keys(key, episodes, group_size)
     starts = start_lanes(task, policy, reset_keys)
     if after is not None:
-        starts = starts._replace(state=jax.vmap(task.restart, (None, 0))(after, starts.state))
+        restart = jax.vmap(task.restart, (None, 0), axis_size=episodes)
+        starts = starts._replace(state=restart(after, starts.state))
     return play(task, policy, starts, keys, lanes, **options)

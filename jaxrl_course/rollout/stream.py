@@ -31,7 +31,7 @@ def stream(
     def step(lanes: Lanes, drawn: Tree) -> tuple[Lanes, tuple[Transition, dict[str, Array]]]:
         noise, keys, (state, obs) = drawn
         lanes, transition = step_lanes(task, policy, lanes, noise, keys)
-        state = jax.vmap(task.restart)(lanes.state, state)
+        state = jax.vmap(task.restart, axis_size=shape[1])(lanes.state, state)
         restarted = restart_lanes(policy, lanes, transition.done, state, obs)
         return restarted, (transition, lanes.summary())
 

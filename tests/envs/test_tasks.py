@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from gymnax.environments.classic_control.cartpole import CartPole
 from gymnax.wrappers.purerl import FlattenObservationWrapper, LogWrapper
-from helpers import KEY, Counter, Probes, random_policy
+from helpers import KEY, Counter, Probes, quiet, random_policy
 
 import jaxrl_course as rl
 from jaxrl_course import registry
@@ -190,6 +190,23 @@ def test_actions_reach_the_whole_range_and_never_leave_it():
         [10, -1],
     ]
     assert space.to_unit(jnp.array([2.5, 1])).tolist() == [-0.5, 1]
+
+
+def test_each_dimension_is_scaled_by_its_own_bounds():
+    class Aim(rl.Task):
+        action_space = rl.Box([100, -np.inf, 50], [200, np.inf, np.inf])
+
+        def reset(self, key):
+            return (), jnp.zeros(1)
+
+        def step(self, state, action, key):
+            miss = (action - jnp.array([170, 0.5, 51])) / jnp.array([50, 1, 1])
+            return (), rl.TimeStep(jnp.zeros(1), -(miss**2).sum(), True)
+
+    agent = rl.PPO(hidden=(), learning_rate=0.03, entropy_coef=0.0)
+    action = quiet(agent, Aim(), 20_000, eval_episodes=0).policy().act([0.0])
+    assert (np.abs(action - np.array([170, 0.5, 51])) < [3, 0.1, 0.1]).all()
+    assert Aim.action_space.to_unit(np.array([175.0, 7, 52])).tolist() == [0.5, 7, 2]
 
 
 def broken(**changes):
