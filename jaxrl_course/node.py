@@ -5,9 +5,9 @@ import dataclasses
 import difflib
 import inspect
 import math
-import numbers
 import re
 from collections.abc import Callable, Iterable, Mapping
+from numbers import Real
 from typing import Any, NamedTuple, Self, dataclass_transform
 
 import jax
@@ -28,6 +28,7 @@ POSITIVE = Rule(lambda x: x > 0, "greater than 0")
 NON_NEGATIVE = Rule(lambda x: x >= 0, "0 or more")
 UNIT = Rule(lambda x: 0 <= x <= 1, "between 0 and 1")
 FRACTION = Rule(lambda x: 0 < x <= 1, "greater than 0 and at most 1")
+INT32 = Rule(lambda x: -(2**31) <= x < 2**31, "below 2**31 in size")
 
 
 def one_of(*choices: str) -> Rule:
@@ -79,8 +80,16 @@ def checked(name: str, value: Any, kind: str, rule: Rule | None = None) -> Any:
     return value
 
 
+def numbers(name: str, value: Any, dtype: Any = float) -> np.ndarray:
+    """`value` as an array, or an error that names the setting."""
+    try:
+        return np.asarray(value, dtype)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise InputError(f"{name} must be an array of numbers: {error}.") from error
+
+
 def _plain(name: str, value: Any, kind: str) -> Any:
-    number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    number = isinstance(value, Real) and not isinstance(value, bool)
     if number and math.isfinite(value):
         if kind == "float":
             return float(value)
@@ -150,7 +159,7 @@ class Node:
         """Everything that `replace` can change, by name."""
         return {name: getattr(self, name) for name in self.fields()}
 
-    def replace(self, **changes: Any) -> Self:
+    def replace(self, /, **changes: Any) -> Self:
         """A checked copy with some settings changed."""
         known = self.settings()
         for name in changes:

@@ -1,6 +1,7 @@
 """Names to tasks and agents. Classes are imported when they are first asked for."""
 
 import pkgutil
+from collections.abc import Mapping
 from typing import Any
 
 from jaxrl_course.agent import Agent
@@ -85,12 +86,17 @@ def make(task: Any, **settings: Any) -> Task:
 
     Keywords set the task's own parameters, such as `max_steps_in_episode`.
     """
+    return with_settings(task, settings)
+
+
+def with_settings(task: Any, settings: Mapping[str, Any]) -> Task:
+    """`make`, for settings whose names come from a user and so may be anything."""
     if isinstance(task, str):
         if task in TASKS:
             return resolve(TASKS[task])().replace(**settings)
         if task not in gymnax_task.gymnax_ids():
             raise unknown("task", task, task_ids())
-        return gymnax_task.from_id(task, **settings)
+        return gymnax_task.from_id(task, settings)
     if isinstance(task, Task):
         return task.replace(**settings) if settings else task
     if isinstance(task, type):
@@ -98,4 +104,4 @@ def make(task: Any, **settings: Any) -> Task:
     env, params = task if isinstance(task, tuple) and len(task) == 2 else (task, None)
     if not hasattr(env, "default_params"):
         raise InputError(f"task must be an id, an rl.Task or a gymnax environment, got {task!r}.")
-    return gymnax_task.from_object(env, params, **settings)
+    return gymnax_task.from_object(env, params, settings)

@@ -115,7 +115,7 @@ def offline(args: Arguments) -> None:
         task = recorded_task(source, args.env)
     else:
         task, args.eval_episodes = dataset.stand_in(), 0
-    train.run_experiment(args, rl.make(task, **train.task_settings(args)), dataset=dataset)
+    train.run_experiment(args, train.task_of(args, task), dataset=dataset)
 
 
 def estimate(args: Arguments) -> None:

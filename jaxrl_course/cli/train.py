@@ -46,8 +46,11 @@ def _host_options(args: Arguments) -> dict[str, Any]:
     return {"checkpoint_seconds": args.checkpoint_seconds, "callback": callback}
 
 
-def task_settings(args: Arguments) -> dict[str, Any]:
-    return {name: settings.value(text) for name, text in args.task}
+def task_of(args: Arguments, task: Any) -> Any:
+    """`task` with the settings of `--task`."""
+    from jaxrl_course import registry
+
+    return registry.with_settings(task, {name: settings.value(text) for name, text in args.task})
 
 
 def train(args: Arguments) -> None:
@@ -55,7 +58,7 @@ def train(args: Arguments) -> None:
 
     Every setting of the agent is a flag: see `jaxrl train AGENT --help`.
     """
-    run_experiment(args, rl.make(args.env, **task_settings(args)))
+    run_experiment(args, task_of(args, args.env))
 
 
 def run_experiment(args: Arguments, task: Any, **objects: Any) -> None:

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 
 from jaxrl_course.envs.task import Task
 from jaxrl_course.errors import InputError
-from jaxrl_course.node import NON_NEGATIVE, POSITIVE, one_of, setting
+from jaxrl_course.node import NON_NEGATIVE, POSITIVE, numbers, one_of, setting
 from jaxrl_course.ops import random, small
 from jaxrl_course.ops.losses import pick
 from jaxrl_course.spaces import Discrete
@@ -34,7 +34,7 @@ class Bandit(Task):
     def validate(self) -> None:
         if self.means is None or isinstance(self.means, Tracer):
             return
-        means = np.asarray(self.means, np.float32)
+        means = numbers("means", self.means, np.float32)
         if means.ndim != 1 or not means.size or not np.isfinite(means).all():
             raise InputError(f"means must be a list of finite numbers, got {self.means!r}.")
         if self.distribution == "bernoulli" and not np.all((means >= 0) & (means <= 1)):

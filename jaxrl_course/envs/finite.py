@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float
 
 from jaxrl_course.envs.task import Task
 from jaxrl_course.errors import InputError
-from jaxrl_course.node import POSITIVE, setting
+from jaxrl_course.node import POSITIVE, numbers, setting
 from jaxrl_course.spaces import Discrete
 from jaxrl_course.types import Key, TimeStep, Tree
 
@@ -47,7 +47,10 @@ class TableTask(Task):
     def validate(self) -> None:
         if any(isinstance(x, Tracer) for x in jax.tree.leaves(self)):
             return
-        transitions, rewards = np.asarray(self.transitions, float), np.asarray(self.rewards, float)
+        transitions, rewards = (
+            numbers("transitions", self.transitions),
+            numbers("rewards", self.rewards),
+        )
         shape = transitions.shape
         if len(shape) != 3 or shape[0] != shape[2] or not transitions.size:
             raise InputError(f"transitions must have shape (states, actions, states), got {shape}.")

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import functools
 import inspect
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any, Self
 
 import jax
@@ -13,10 +13,11 @@ import numpy as np
 from jax.core import Tracer
 from jaxtyping import Array
 
+from jaxrl_course.envs import gymnax_step
+from jaxrl_course.envs.gymnax_spaces import spaces_of
 from jaxrl_course.envs.task import Task
 from jaxrl_course.errors import InputError
-from jaxrl_course.node import checked, setting
-from jaxrl_course.spaces import Box, Discrete
+from jaxrl_course.node import INT32, checked, numbers, setting
 from jaxrl_course.types import COST, Key, TimeStep, Tree
 
 # Their horizon is part of the problem and is observed, yet gymnax reports it as a time limit.
@@ -34,7 +35,10 @@ class GymnaxTask(Task):
 
     @property
     def name(self) -> str:
-        return self.id or type(self.env).__name__
+        inner = gymnax_step.layers(self.env)[-1]
+        return self.id or (
+            inner.name if gymnax_step.is_from_gymnax(inner) else type(inner).__name__
+        )
 
     @property
     def observation_space(self) -> Tree:
@@ -45,26 +49,18 @@ class GymnaxTask(Task):
         return self.spaces[2]
 
     def reset(self, key: Key) -> tuple[Tree, Tree]:
-        reset = self.env.reset_env if _is_plain(self.env) else self.env.reset
+        reset = self.env.reset_env if gymnax_step.is_plain(self.env) else self.env.reset
         obs, state = reset(key, self.params)
         return state, obs
 
     def step(self, state: Tree, action: Array, key: Key) -> tuple[Tree, TimeStep]:
-        if _is_plain(self.env):  # Skip the reset that `step` computes on every call.
-            obs, state, reward, terminated, info = self.env.step_env(
-                key, state, action, self.params
-            )
-            truncated = self.env.is_truncated(state, self.params)
-        else:  # A wrapper's `step_env` would skip the wrapper.
-            _, state, reward, terminated, truncated, info = self.env.step(
-                key, state, action, self.params
-            )
-            obs = info["final_observation"]
-        if self.env.name.split("-")[0] in _HORIZON_TERMINATES:
+        obs, state, reward, terminated, truncated, info = gymnax_step.step(
+            self.env, key, state, action, self.params
+        )
+        if getattr(self.env, "name", "").split("-")[0] in _HORIZON_TERMINATES:
             terminated = terminated | truncated
-        reward, terminated = jnp.squeeze(reward), jnp.squeeze(terminated)
         costs = {COST: info[COST]} if COST in info else None
-        return state, TimeStep(obs, reward, terminated, truncated, costs)
+        return state, TimeStep(obs, jnp.squeeze(reward), terminated, truncated, costs)
 
     def settings(self) -> dict[str, Any]:
         return {f.name: getattr(self.params, f.name) for f in dataclasses.fields(self.params)}
@@ -76,12 +72,10 @@ class GymnaxTask(Task):
         vars(changed)["params"] = dataclasses.replace(self.params, **values)
         if not any(isinstance(x, Tracer) for x in jax.tree.leaves(changed.params)):
             with jax.ensure_compile_time_eval():
-                actions = _convert(self.env.action_space(changed.params))
-            vars(changed).update(
-                spaces=(*self.spaces[:2], actions),
-                max_steps_in_episode=changed.params.max_steps_in_episode,
-            )
-            changed.__post_init__()
+                limit = changed.params.max_steps_in_episode
+                vars(changed)["max_steps_in_episode"] = limit
+                changed.__post_init__()  # first, since spaces may be built from the limit
+                vars(changed)["spaces"] = spaces_of(self.env, changed.params)
         return changed
 
 
@@ -91,37 +85,38 @@ def gymnax_ids() -> list[str]:
     return list(gymnax.registered_envs)
 
 
-def from_id(id: str, **settings: Any) -> GymnaxTask:
+def from_id(id: str, settings: Mapping[str, Any]) -> GymnaxTask:
     """A registered environment. A setting goes to its parameters or else to its constructor."""
     env = _shared_env(id, ())
     parameters = {field.name for field in dataclasses.fields(env.default_params)}
     arguments = set(inspect.signature(type(env)).parameters) - parameters
-    options = tuple(sorted((name, settings.pop(name)) for name in arguments & set(settings)))
-    task = from_object(_shared_env(id, options), **settings)
+    options = tuple(
+        (name, _hashable(name, settings[name])) for name in sorted(arguments & {*settings})
+    )
+    rest = {name: value for name, value in settings.items() if name not in arguments}
+    task = from_object(_shared_env(id, options), None, rest)
     vars(task).update(id=id, options=options)
     return task
 
 
-def from_object(env: Any, params: Any = None, **settings: Any) -> GymnaxTask:
+def from_object(env: Any, params: Any, settings: Mapping[str, Any]) -> GymnaxTask:
     """A user's own environment, or a wrapped one."""
+    params = env.default_params if params is None else params
+    if not hasattr(params, "max_steps_in_episode"):
+        raise InputError(f"The parameters of {type(env).__name__} need a max_steps_in_episode.")
     with jax.ensure_compile_time_eval():
-        task = _with_params(env, env.default_params if params is None else params)
-        return _with_params(env, task.replace(**settings).params) if settings else task
+        spaces, limit = spaces_of(env, params), params.max_steps_in_episode
+        task = GymnaxTask(env=env, params=params, spaces=spaces, max_steps_in_episode=limit)
+        return task.replace(**settings) if settings else task
 
 
-def _with_params(env: Any, params: Any) -> GymnaxTask:
-    try:
-        observations, actions = env.observation_space(params), env.action_space(params)
-    except NotImplementedError as error:
-        name = type(env).__name__
-        raise InputError(f"{name} needs both observation_space and action_space.") from error
-    leaves, structure = jax.tree.flatten(_convert(observations))
-    return GymnaxTask(
-        env=env,
-        params=params,
-        spaces=(structure, tuple(leaves), _convert(actions)),
-        max_steps_in_episode=params.max_steps_in_episode,
-    )
+def _hashable(name: str, value: Any) -> Any:
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, list | tuple):
+        return tuple(_hashable(name, item) for item in value)
+    if not isinstance(value, Hashable):
+        raise InputError(f"{name} must be a number, text or a list of them, got {value!r}.")
+    return value
 
 
 @functools.cache
@@ -134,31 +129,15 @@ def _shared_env(id: str, options: tuple[tuple[str, Any], ...]) -> Any:
             return gymnax.make(id, **dict(options))[0]
     except OSError as error:
         raise InputError(f"{id} must download its data, and could not: {error}") from error
-
-
-def _is_plain(env: Any) -> bool:
-    from gymnax.environments.environment import Environment
-
-    return all(getattr(type(env), x, None) is getattr(Environment, x) for x in ("step", "reset"))
+    except (ValueError, TypeError, KeyError, AssertionError) as error:
+        if not options:
+            raise
+        raise InputError(f"{id} does not take {dict(options)}: {error}") from error
 
 
 def _like(name: str, value: Any, current: Any) -> Any:
     if isinstance(current, bool | int | float):
-        return checked(name, value, type(current).__name__)
+        return checked(name, value, type(current).__name__, INT32 if type(current) is int else None)
     if isinstance(current, np.ndarray | jax.Array) and not isinstance(value, Tracer):
-        return np.asarray(value, current.dtype)
+        return numbers(name, value, current.dtype)
     return value
-
-
-def _convert(space: Any) -> Tree:
-    if hasattr(space, "spaces"):
-        if isinstance(space.spaces, Mapping):
-            return {name: _convert(part) for name, part in space.spaces.items()}
-        return tuple(_convert(part) for part in space.spaces)
-    if hasattr(space, "n"):
-        return Discrete(int(space.n))
-    if hasattr(space, "low"):
-        shape = tuple(np.atleast_1d(space.shape).astype(int))
-        low, high = (np.squeeze(x) if np.size(x) == 1 else x for x in (space.low, space.high))
-        return Box(low, high, shape)
-    raise InputError(f"The space {space!r} is not a gymnax Discrete, Box, Dict or Tuple.")

@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxrl_course.envs.task import Task
 from jaxrl_course.errors import InputError
-from jaxrl_course.node import NON_NEGATIVE, UNIT, setting
+from jaxrl_course.node import NON_NEGATIVE, UNIT, numbers, setting
 from jaxrl_course.spaces import Box, Discrete
 from jaxrl_course.types import ACTION_MASK, Key, TimeStep, Tree
 
@@ -55,7 +55,7 @@ class Routing(Task):
         for name, (low, high) in _LIMITS.items():
             if isinstance(getattr(self, name), Tracer):
                 continue
-            values = np.asarray(getattr(self, name), np.float32)
+            values = numbers(name, getattr(self, name), np.float32)
             if values.shape != (np.size(self.costs),) or not np.all(
                 (values >= low) & (values <= high)
             ):

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from jaxrl_course.envs.gymnax_task import GymnaxTask
 from jaxrl_course.envs.task import Task, reset_task, step_task
 from jaxrl_course.errors import InputError
 from jaxrl_course.node import POSITIVE, Rule, checked, setting, unknown
@@ -54,6 +55,8 @@ class Wrapper(Task):
 
     def _replace(self, changes: Mapping[str, Any]) -> Self:
         own = {name: value for name, value in changes.items() if name in self.fields()}
+        if "task" in own:  # A new inner task brings its own limit.
+            own.setdefault("max_steps_in_episode", 0)
         if inner := {name: value for name, value in changes.items() if name not in own}:
             own["task"] = own.get("task", self.task).replace(**inner)
         return super()._replace(own)
@@ -106,6 +109,14 @@ def _with_features(obs: Tree, new: Tree) -> Tree:
     return {**obs, **new} if isinstance(obs, Mapping) else new
 
 
+def _form(task: Task) -> Tree:
+    """What may not change between episodes. The bounds of observations may."""
+    spaces = task.observation_space
+    sizes = jax.tree.map(lambda x: x.shape if type(x) is Box else x, spaces)
+    static = None if isinstance(unwrapped(task), GymnaxTask) else jax.tree.structure(task)
+    return task.action_space, sizes, task.max_steps_in_episode, static
+
+
 class Randomize(Wrapper):
     """Draws float parameters anew for each episode: `ranges={"gravity": (5.0, 15.0)}`."""
 
@@ -123,8 +134,8 @@ class Randomize(Wrapper):
             if np.shape(bounds) != (2,) or not bounds[0] <= bounds[1]:
                 raise InputError(f"ranges needs (low, high) for {name}, got {bounds!r}.")
             ranges[name] = (float(bounds[0]), float(bounds[1]))
-            shapes = {jax.tree.structure(self.task.replace(**{name: x})) for x in ranges[name]}
-            if len(shapes) > 1 or isinstance(known[name], int):
+            ends = [self.task.replace(**{name: x}) for x in ranges[name]]
+            if _form(ends[0]) != _form(ends[1]) or isinstance(known[name], int):
                 raise InputError(
                     f"{name} cannot be drawn for each episode: it decides shapes or bounds."
                 )

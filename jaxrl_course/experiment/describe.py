@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -11,12 +12,13 @@ import numpy as np
 import jaxrl_course
 from jaxrl_course import registry
 from jaxrl_course.checkpoint import Arrays, key_as_data
-from jaxrl_course.envs import gymnax_task
+from jaxrl_course.envs import gymnax_step, gymnax_task
 from jaxrl_course.envs.gymnax_task import GymnaxTask
 from jaxrl_course.errors import InputError
 from jaxrl_course.node import Node
 
 _MOST_INLINE = 32
+_LAYERS = "layers"
 _STAND_IN = "offline.dataset:Logged"
 
 
@@ -56,13 +58,40 @@ def describe(value: Any, arrays: Arrays) -> Any:
         return {"items": each(value)}
     if isinstance(value, GymnaxTask):
         settings = each({**dict(value.options), **value.settings()})
-        return {"gymnax" if value.id else "user_class": value.name, "settings": settings}
+        if value.id:
+            return {"gymnax": value.id, "settings": settings}
+        made_of = [_layer(env) for env in gymnax_step.layers(value.env)]
+        return {"user_class": type(value.env).__name__, "settings": settings, _LAYERS: made_of}
     name = getattr(value, "__name__", None) or type(value).__name__
     if isinstance(value, Node) and _our_class(name) is type(value):
         return {"class": name, "settings": each({k: getattr(value, k) for k in value.fields()})}
     fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
     own = [field.name for field in fields if field.name != "parent"]
     return {"user_class": name, "settings": each({k: getattr(value, k, None) for k in own})}
+
+
+def _layer(env: Any) -> dict[str, Any]:
+    """A gymnax wrapper or environment: its class, and the plain data that it was made with."""
+
+    def is_data(value: Any) -> bool:
+        if isinstance(value, list | tuple):
+            return all(map(is_data, value))
+        numeric = getattr(getattr(value, "dtype", None), "kind", "O") in "biuf"
+        return isinstance(value, str | int | float) or (numeric and hasattr(value, "tolist"))
+
+    held = {name: x for name, x in getattr(env, "__dict__", {}).items() if is_data(x)}
+    return {"name": type(env).__name__, "holds": {k: describe(x, {}) for k, x in held.items()}}
+
+
+def _layer_differences(stored: list[Any], given: list[Any], path: str) -> Iterator[str]:
+    names = [" over ".join(layer["name"] for layer in layers) for layers in (stored, given)]
+    if names[0] != names[1]:
+        yield f"{path} is {names[0]} in the folder and {names[1]} here"
+        return
+    for old, new in zip(stored, given, strict=True):
+        # Another version of gymnax may keep other attributes, so compare those in both.
+        for name in sorted(old["holds"].keys() & new["holds"].keys()):
+            yield from differences(old["holds"][name], new["holds"][name], f"{path}.{name}")
 
 
 def rebuild(data: Any, arrays: Mapping[str, np.ndarray], given: list[Any]) -> Any:
@@ -85,7 +114,7 @@ def rebuild(data: Any, arrays: Mapping[str, np.ndarray], given: list[Any]) -> An
     if "items" in data:
         return each(data["items"])
     if "gymnax" in data:
-        return gymnax_task.from_id(data["gymnax"], **each(data["settings"]))
+        return gymnax_task.from_id(data["gymnax"], each(data["settings"]))
     if "user_class" in data:
         raise NotStored(data)
     if (cls := _our_class(data["class"])) is None:
@@ -95,11 +124,13 @@ def rebuild(data: Any, arrays: Mapping[str, np.ndarray], given: list[Any]) -> An
 
 def differences(stored: Any, given: Any, path: str = "") -> Iterator[str]:
     """A phrase for each way in which two descriptions differ."""
-    if stored == given:
+    if stored == given or json.dumps(stored) == json.dumps(given):  # The second is for NaN.
         return
     if not (isinstance(stored, dict) and isinstance(given, dict)) or _kind(stored) != _kind(given):
         yield f"{path} is {_brief(stored)} in the folder and {_brief(given)} here"
         return
+    if _LAYERS in stored and _LAYERS in given:  # Format 1 did not record them.
+        yield from _layer_differences(stored[_LAYERS], given[_LAYERS], path)
     inner = next((key for key in ("settings", "items") if key in stored and key in given), None)
     if inner:
         known = _our_class(stored.get("class", ""))

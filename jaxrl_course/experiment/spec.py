@@ -85,7 +85,9 @@ class Experiment:
             for name, (owner, setting) in owners.items():
                 changes[owner][setting] = values[name]
             agent = self.agent.replace(**changes["agent"])
-            variants.append(Variant(values, agent, registry.make(self.task, **changes["task"])))
+            variants.append(
+                Variant(values, agent, registry.with_settings(self.task, changes["task"]))
+            )
         return variants
 
     def variant(self, run: int) -> Variant:

@@ -1,0 +1,53 @@
+"""The spaces that a gymnax-style environment declares, as ours. They may be Gymnasium's."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxrl_course.errors import InputError
+from jaxrl_course.spaces import Box, Discrete
+from jaxrl_course.types import Tree
+
+
+def spaces_of(env: Any, params: Any) -> tuple[Any, ...]:
+    """In hashable form: the observations' structure, their spaces, and the actions' space."""
+    try:
+        observations, actions = env.observation_space(params), env.action_space(params)
+    except NotImplementedError as error:
+        name = type(env).__name__
+        raise InputError(f"{name} needs both observation_space and action_space.") from error
+    if _is_multi_binary(actions):
+        raise InputError(f"Actions must be one Discrete or one Box, and these are {actions!r}.")
+    if hasattr(actions, "low") and np.issubdtype(getattr(actions, "dtype", float), np.integer):
+        message = f"The actions {actions!r} are treated as continuous, and arrive as floats."
+        warnings.warn(message, stacklevel=1)
+    leaves, structure = jax.tree.flatten(_convert(observations))
+    return structure, tuple(leaves), _convert(actions)
+
+
+def _is_multi_binary(space: Any) -> bool:
+    return hasattr(space, "n") and bool(getattr(space, "shape", ()))
+
+
+def _convert(space: Any) -> Tree:
+    if hasattr(space, "spaces"):
+        if isinstance(space.spaces, Mapping):
+            return {name: _convert(part) for name, part in space.spaces.items()}
+        return tuple(_convert(part) for part in space.spaces)
+    if _is_multi_binary(space):
+        return Box(0, 1, space.shape)
+    if hasattr(space, "n"):
+        if getattr(space, "start", 0):
+            raise InputError(
+                f"The space {space!r} does not start at 0. Declare Discrete({space.n}), and "
+                "shift the numbers inside the environment."
+            )
+        return Discrete(int(space.n))
+    if hasattr(space, "low"):
+        shape = tuple(np.atleast_1d(space.shape).astype(int))
+        low, high = (np.squeeze(x) if np.size(x) == 1 else x for x in (space.low, space.high))
+        return Box(low, high, shape)
+    raise InputError(f"The space {space!r} is not a Discrete, Box, Dict or Tuple.")
