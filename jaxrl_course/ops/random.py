@@ -32,7 +32,10 @@ def _spend(key: Key) -> UInt32[Array, "2"]:
 
 
 def _hash(words: UInt32[Array, "2"], counter: UInt32[Array, "*shape"]) -> UInt32[Array, "*shape"]:
-    return _mix(_mix(_mix(counter) ^ words[0]) + words[1])
+    """Stored datasets replay through this function, so its values must never change."""
+    # `_mix` keeps 0 at 0, which would make the first draw of key(0) the most extreme there is.
+    first = jnp.where(words[0] | words[1] == 0, np.uint32(0x9E3779B9), words[0])
+    return _mix(_mix(_mix(counter) ^ first) + words[1])
 
 
 def _count(shape: Shape) -> UInt32[Array, "*shape"]:

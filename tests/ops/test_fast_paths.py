@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.stats
-from helpers import KEY, Counter
+from helpers import KEY, Counter, random_policy
 
 import jaxrl_course as rl
 from jaxrl_course.networks.convolution import convolve, stock_convolution
@@ -47,6 +47,15 @@ def test_once_changes_no_value_and_leaves_accelerators_no_branch():
 def test_the_nth_key_is_the_one_that_fan_out_gives():
     each = jax.vmap(random.nth, (None, 0))(KEY, jnp.arange(300))
     assert (each == random.fan_out(KEY, (300,))).all()
+
+
+def test_the_key_of_seed_zero_gives_ordinary_draws():
+    first = jax.vmap(lambda seed: random.normal(jax.random.key(seed), ()))(jnp.arange(50))
+    assert np.abs(first).max() < 3.5
+    assert len(set(first.tolist())) == 50
+    task = rl.make("SpeedLimit-v0")
+    assert abs(random_policy(task).act([0.5], KEY) - 0.5) <= abs(first[0]) / 2 + 1e-6
+    assert abs(rl.make("Bandit-v0").step(jnp.zeros(10), jnp.array(0), KEY)[1].reward) < 3.5
 
 
 def test_packing_loses_nothing():
