@@ -21,12 +21,17 @@ def action_mask(obs: Tree) -> Array | None:
     return obs.get(ACTION_MASK) if isinstance(obs, Mapping) else None
 
 
-def constrain(output: Float[Array, "*batch A"], obs: Tree) -> Float[Array, "*batch A"]:
-    """Add the observation's reference logits and rule out its masked actions, if it has them."""
-    if isinstance(obs, Mapping) and REFERENCE_LOGITS in obs:
-        output = output + obs[REFERENCE_LOGITS]
+def masked(output: Float[Array, "*batch A"], obs: Tree) -> Float[Array, "*batch A"]:
+    """Logits or action values, with the actions that the observation masks ruled out."""
     mask = action_mask(obs)
     return output if mask is None else jnp.where(mask, output, heads.MASKED)
+
+
+def logits(output: Float[Array, "*batch A"], obs: Tree) -> Float[Array, "*batch A"]:
+    """A softmax policy's logits: the output plus any reference logits, masked."""
+    if isinstance(obs, Mapping) and REFERENCE_LOGITS in obs:
+        output = output + obs[REFERENCE_LOGITS]
+    return masked(output, obs)
 
 
 def action_count(space: Space) -> int:
@@ -89,14 +94,13 @@ class Policy(Node):
     def outputs(self, obs: Tree, carry: Tree = ()) -> tuple[Array, Tree]:
         """The logits, action values or Gaussian parameters, and the next carry."""
         output, carry = self.network(obs, carry)
-        return constrain(output, obs), carry
+        return (logits if self.head.takes_logits else masked)(output, obs), carry
 
     def _with_epsilon(self, epsilon: float) -> "Policy":
         if not isinstance(self.action_space, Discrete):
             raise InputError("epsilon is for policies with discrete actions.")
-        return self.replace(
-            head=heads.EpsilonGreedy(epsilon=checked("epsilon", epsilon, "float", UNIT))
-        )
+        head = heads.EpsilonLikeliest if self.head.takes_logits else heads.EpsilonGreedy
+        return self.replace(head=head(epsilon=checked("epsilon", epsilon, "float", UNIT)))
 
     def _noise(self, key: Key, shape: tuple[int, ...]) -> Array:
         return self.head.noise(key, shape, action_count(self.action_space))

@@ -13,6 +13,7 @@ from sklearn.linear_model import LogisticRegression
 import jaxrl_course as rl
 from jaxrl_course import preferences
 from jaxrl_course.envs import tool_use
+from jaxrl_course.replay import Batch
 
 CLEAN = "id,chosen_a,chosen_b,rejected_a,rejected_b\nx,1.5,2,0.25,3\ny,4,0.5,1,1\n"
 
@@ -177,6 +178,20 @@ def test_a_weak_reward_model_can_be_over_optimised():
     )
     assert hard["learned_reward"] > gentle["learned_reward"] > 0
     assert hard["true_reward"] < 0 < gentle["true_reward"]
+
+
+def test_only_a_softmax_policy_adds_the_reference_logits():
+    task = rl.make("Tokens-v0", vocabulary=2)
+    obs = jax.device_get(task.reset(KEY)[1]) | {"reference_logits": np.array([5.0, 0.0])}
+    layer = {"Dense_0": {"kernel": np.zeros((10, 2)), "bias": np.array([0.0, 1.0])}}
+    for agent in (rl.DQN(hidden=()), rl.PQN(hidden=())):
+        policy = agent.policy(task, rl.State(layer))
+        assert (policy.outputs(obs)[0].tolist(), policy.act(obs)) == ([0, 1], 1)
+    batch = Batch(None, None, None, None, jax.tree.map(lambda x: x[None], obs))
+    assert rl.DQN(hidden=()).next_atoms(task, rl.State(layer, target=layer), batch) == 1
+    softmax = rl.GRPO(hidden=()).policy(task, rl.State(layer))
+    for policy in (softmax, softmax._with_epsilon(0.0)):
+        assert (policy.outputs(obs)[0].tolist(), policy.act(obs)) == ([5, 1], 0)
 
 
 TOOLS = rl.make("ToolUse-v0")

@@ -20,7 +20,7 @@ from jaxrl_course.ops.heads import EpsilonGreedy, HeldEpsilonGreedy
 from jaxrl_course.ops.losses import pick, polyak
 from jaxrl_course.ops.random import fan_out
 from jaxrl_course.ops.returns import td_target
-from jaxrl_course.policy import Policy, constrain
+from jaxrl_course.policy import Policy, masked
 from jaxrl_course.replay import Batch, Replay
 from jaxrl_course.types import Key, Metrics, Tree
 
@@ -147,7 +147,7 @@ class DQN(OffPolicy, Exploring):
             q, _ = self.values(task, state.params, state.normalizer)(batch.next_obs)
         else:
             q = target.mean(atoms)
-        return pick(atoms.mT, constrain(q, batch.next_obs).argmax(-1)[:, None])
+        return pick(atoms.mT, masked(q, batch.next_obs).argmax(-1)[:, None])
 
     def losses(
         self, network: ActionValues, batch: Batch, following: Float[Array, "N atoms"]

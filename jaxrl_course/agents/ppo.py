@@ -23,7 +23,7 @@ from jaxrl_course.networks.modules import Torso
 from jaxrl_course.node import NON_NEGATIVE, POSITIVE, setting
 from jaxrl_course.ops import lagrange, losses
 from jaxrl_course.ops.trees import take
-from jaxrl_course.policy import constrain
+from jaxrl_course.policy import logits
 from jaxrl_course.rollout.minibatches import check_minibatches, scan_minibatches
 from jaxrl_course.types import COST, REFERENCE_LOGITS, Key, Mean, Metrics, Tree
 
@@ -92,7 +92,7 @@ class PPO(ActorCritic):
 
         reward = self.scaled(state, steps.reward)
         if self.kl_coef is not None:
-            reference = constrain(jnp.zeros_like(steps.output), steps.obs)
+            reference = logits(jnp.zeros_like(steps.output), steps.obs)
             log_ratio = log_prob - policy.head.log_prob(reference, steps.action)
             reward -= self.scaled(state, self.kl_coef * log_ratio)
             metrics["reference_kl"] = log_ratio.mean()
@@ -148,9 +148,7 @@ class PPO(ActorCritic):
     def loss(self, task: Task, state: State, params: Tree, sample: Sample) -> tuple[Array, Metrics]:
         actor, critic = self.actor(task, params, state), self.critic(task, params, state)
         actor_carry, critic_carry = take(sample.carries, 0)
-        output = constrain(
-            actor.network.unroll(sample.obs, actor_carry, sample.done)[0], sample.obs
-        )
+        output = logits(actor.network.unroll(sample.obs, actor_carry, sample.done)[0], sample.obs)
         value, _ = critic.unroll(sample.obs, critic_carry, sample.done)
 
         log_ratio = actor.head.log_prob(output, sample.action) - sample.log_prob

@@ -17,7 +17,7 @@ from jaxrl_course.ops.heads import EpsilonGreedy
 from jaxrl_course.ops.losses import pick
 from jaxrl_course.ops.returns import lambda_returns
 from jaxrl_course.ops.trees import take
-from jaxrl_course.policy import Policy, constrain
+from jaxrl_course.policy import Policy, masked
 from jaxrl_course.rollout.minibatches import check_minibatches, scan_minibatches
 from jaxrl_course.types import Key, Metrics, Tree
 
@@ -64,7 +64,7 @@ class PQN(Exploring):
         policy = self.policy(task, state).replace(head=EpsilonGreedy(epsilon=self.epsilon(clock)))
         state, steps, metrics = self.collect(task, state, policy, rollout_key, self.rollout_length)
         next_q = policy.network.before_and_after(steps, take(steps.carry, 0), steps.output)[1]
-        next_value = constrain(next_q, steps.next_obs).max(-1)
+        next_value = masked(next_q, steps.next_obs).max(-1)
         reward, discount = self.scaled(state, steps.reward), steps.discount(self.gamma)
         target = lambda_returns(reward, discount, steps.done, next_value, self.trace_lambda)
 

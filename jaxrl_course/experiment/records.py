@@ -131,7 +131,7 @@ def record(
         or _digest([np.asarray(x).tolist() for x in jax.tree.leaves(policy.network)]),
         "sampling": {
             "deterministic": deterministic,
-            "head": type(policy.head).__name__,
+            "head": "EpsilonGreedy" if epsilon is not None else type(policy.head).__name__,
             **describe(policy.head, {})["settings"],
         },
         "reward_version": reward_version or _digest(described),

@@ -20,7 +20,7 @@ from jaxrl_course.offline.dataset import Dataset
 from jaxrl_course.ops import optimizer, random
 from jaxrl_course.ops.losses import masked_mean, polyak
 from jaxrl_course.ops.returns import td_target
-from jaxrl_course.policy import Policy, constrain
+from jaxrl_course.policy import Policy, masked
 from jaxrl_course.replay import Batch
 from jaxrl_course.spaces import Box, Discrete
 from jaxrl_course.types import Key, Metrics, Tree
@@ -167,7 +167,7 @@ class CQL(WithCritics):
                 [q_values(self, task, critics, normalizer, obs, actions), q[:, None]], 1
             ).mT
         else:
-            rivals = constrain(q_values(self, task, critics, normalizer, batch.obs), batch.obs)
+            rivals = masked(q_values(self, task, critics, normalizer, batch.obs), batch.obs)
         penalty = (self.temperature * jax.nn.logsumexp(rivals / self.temperature, -1) - q).mean()
 
         actor = self.actor(task, params["actor"], normalizer)

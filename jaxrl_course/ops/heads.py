@@ -5,7 +5,7 @@ actions have their bounds at -1 and 1 here; the policy maps them to the task's u
 """
 
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -29,6 +29,8 @@ def allowed(output: Output) -> Bool[Array, "*batch outputs"]:
 
 
 class Head(Node):
+    takes_logits: ClassVar[bool] = False  # and so a task's reference logits; values never do
+
     def noise(self, key: Key, shape: tuple[int, ...], actions: int) -> Array:
         """The random numbers for a batch of `shape`, over `actions` choices or dimensions."""
         raise NotImplementedError
@@ -56,6 +58,8 @@ class DiscreteHead(Head):
 
 class Categorical(DiscreteHead):
     """A softmax over logits."""
+
+    takes_logits: ClassVar[bool] = True
 
     def noise(self, key: Key, shape: tuple[int, ...], actions: int) -> Array:
         return random.gumbel(key, (*shape, actions))
@@ -97,6 +101,12 @@ class EpsilonGreedy(DiscreteHead):
 
     def log_probs(self, output: Output) -> Output:
         return jnp.log(self.probs(output))
+
+
+class EpsilonLikeliest(EpsilonGreedy):
+    """Epsilon-greedy in a softmax policy's logits."""
+
+    takes_logits: ClassVar[bool] = True
 
 
 class HeldEpsilonGreedy(EpsilonGreedy):

@@ -12,7 +12,7 @@ from jaxrl_course.node import NON_NEGATIVE, setting
 from jaxrl_course.ops import heads, random
 from jaxrl_course.ops.losses import pick
 from jaxrl_course.ops.returns import td_target
-from jaxrl_course.policy import Policy, constrain
+from jaxrl_course.policy import Policy, masked
 from jaxrl_course.tabular.table import TabularAgent, nudge
 from jaxrl_course.types import Key, Metrics, Transition
 
@@ -38,7 +38,7 @@ class QLearning(TabularAgent):
         self, task: Task, state: State, step: Transition, head: heads.Head, key: Key, clock: Clock
     ) -> tuple[State, Array]:
         table = self.table(task, state.params)
-        next_value = self.next_value(head, constrain(table(step.next_obs)[0], step.next_obs))
+        next_value = self.next_value(head, masked(table(step.next_obs)[0], step.next_obs))
         target = td_target(step.reward, step.discount(self.gamma), next_value)
         rate = self.step_size(clock)
         weights, error = nudge(state.params, table.rows(step.obs), step.action, target, rate)
@@ -67,7 +67,7 @@ class DoubleQLearning(QLearning):
         noise = random.uniform(key, (task.action_space.n + 1,))
         learner = (noise[0] < 0.5).astype(jnp.int32)
         ours, other = (self.table(task, state.params[i]) for i in (learner, 1 - learner))
-        best = heads.EpsilonGreedy().sample(constrain(ours(step.next_obs)[0], step.next_obs), noise)
+        best = heads.EpsilonGreedy().sample(masked(ours(step.next_obs)[0], step.next_obs), noise)
         target = td_target(
             step.reward, step.discount(self.gamma), pick(other(step.next_obs)[0], best)
         )

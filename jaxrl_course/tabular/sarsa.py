@@ -13,7 +13,7 @@ from jaxrl_course.node import POSITIVE, UNIT, setting
 from jaxrl_course.ops.losses import pick
 from jaxrl_course.ops.returns import n_step, td_target
 from jaxrl_course.ops.trees import take
-from jaxrl_course.policy import Policy, constrain
+from jaxrl_course.policy import Policy, masked
 from jaxrl_course.tabular.q_learning import expected_value
 from jaxrl_course.tabular.table import TabularAgent, nudge
 from jaxrl_course.types import Key, Mean, Metrics, Transition
@@ -70,7 +70,7 @@ class SARSA(TabularAgent):
     def next_value(
         self, task: Task, state: State, explorer: Policy, step: Transition, next_action: Array
     ) -> Array:
-        q = constrain(self.table(task, state.params)(step.next_obs)[0], step.next_obs)
+        q = masked(self.table(task, state.params)(step.next_obs)[0], step.next_obs)
         # After a time limit the next action belongs to another episode, so average instead.
         return jnp.where(step.truncated, expected_value(explorer.head, q), pick(q, next_action))
 

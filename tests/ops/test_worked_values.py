@@ -13,7 +13,7 @@ from jaxrl_course.agents.grpo import group_advantages, turn_totals
 from jaxrl_course.agents.trpo import conjugate_gradient
 from jaxrl_course.ops import distributional, heads, losses, optimizer, returns
 from jaxrl_course.ops.moments import Moments
-from jaxrl_course.policy import constrain
+from jaxrl_course.policy import masked
 from jaxrl_course.tabular.table import nudge
 
 A = jnp.array
@@ -86,7 +86,7 @@ def test_small_formulas():
 
 
 def test_action_mask():
-    logits, head = constrain(jnp.zeros(3), {"action_mask": A([YES, NO, YES])}), heads.Categorical()
+    logits, head = masked(jnp.zeros(3), {"action_mask": A([YES, NO, YES])}), heads.Categorical()
     assert jnp.exp(head.log_probs(logits)).tolist() == approx([0.5, 0, 0.5])
     assert head.entropy(logits) == approx(np.log(2))
     assert heads.EpsilonGreedy(epsilon=1.0).probs(logits).tolist() == [0.5, 0, 0.5]
