@@ -155,6 +155,7 @@ class DQN(OffPolicy, Exploring):
         """For each sample: its loss, the error that sets its priority, and its Q value."""
         atoms = pick(network.atoms(batch.obs)[0].mT, batch.action[:, None])
         reward, discount, q = batch.reward[:, None], batch.discount[:, None], network.mean(atoms)
+        following = jnp.where(discount > 0, following, 0.0)
         if self.distribution == "categorical":
             shifted = td_target(reward, discount, network.support)
             loss = distributional.categorical_loss(atoms, shifted, following, network.support)

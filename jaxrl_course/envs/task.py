@@ -79,12 +79,23 @@ def reset_task(task: Task, key: Key) -> tuple[Tree, Tree]:
 
 
 def step_task(task: Task, state: Tree, action: Array, key: Key) -> tuple[Tree, TimeStep]:
-    """`task.step` with settled dtypes."""
+    """`task.step` with settled dtypes.
+
+    The observation after a termination has no value to learn, and a simulator that blew up leaves
+    NaN in it. That becomes 0 here, so that no agent can multiply it by a discount of 0.
+    """
     next_state, step = task.step(state, action, key)
+    terminated = jnp.asarray(step.terminated, bool)
+
+    def defined(x: Array) -> Array:
+        if not jnp.issubdtype(jnp.result_type(x), jnp.floating):
+            return x
+        return jnp.where(terminated & ~jnp.isfinite(x), 0, x)
+
     return cast_like(next_state, state), TimeStep(
-        obs=step.obs,
+        obs=jax.tree.map(defined, step.obs),
         reward=jnp.asarray(step.reward, float),
-        terminated=jnp.asarray(step.terminated, bool),
+        terminated=terminated,
         truncated=jnp.asarray(step.truncated, bool),
         info={name: jnp.asarray(x, float) for name, x in (step.info or {}).items()},
     )

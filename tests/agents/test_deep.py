@@ -3,7 +3,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import KEY, Counter, Probes, quiet
+from helpers import KEY, Counter, Probes, quiet, random_policy
 
 import jaxrl_course as rl
 from jaxrl_course import loop
@@ -315,3 +315,29 @@ def test_vtrace_learns_nothing_from_actions_the_policy_would_no_longer_take():
     state = state._replace(params=state.params | {"actor": sure})
     _, metrics = jax.jit(lambda: agent.learn_from(behaviour, task, state, KEY, rl.Clock(0, 1)))()
     assert metrics["policy_loss"] == pytest.approx(0, abs=1e-5)
+
+
+class BlowsUp(Counter):
+    """The observation on which an episode ends is NaN."""
+
+    ends_at: int = 2
+    max_steps_in_episode = 4
+
+    def step(self, time, action, key):
+        time, step = super().step(time, action, key)
+        return time, step._replace(obs=jnp.where(step.terminated, jnp.nan, step.obs))
+
+
+def test_the_last_observation_of_an_ended_episode_may_be_nan():
+    """Every agent gets its steps from the collectors, and these hold no NaN."""
+    task = BlowsUp()
+    rl.check_task(task)
+    steps = rl.collect(
+        task, random_policy(task), KEY, "stream", rollout_length=2, record=True
+    ).steps
+    assert steps.next_obs[:, 0, 0].tolist() == [1, 0]
+    logs = rl.record(random_policy(task), task, 1)
+    assert (logs.next_obs.ravel().tolist(), logs.stop_reason.tolist()) == ([1, 0], [0])
+    agent = rl.preset("rainbow", hidden=(), warmup_steps=0, buffer_size=128, atoms=2)
+    _, metrics = jax.jit(lambda: rl.train(agent, task, KEY, 64))()
+    assert np.isfinite(metrics["value_loss"]).all()
