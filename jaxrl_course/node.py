@@ -80,6 +80,11 @@ def checked(name: str, value: Any, kind: str, rule: Rule | None = None) -> Any:
     return value
 
 
+def check_type(name: str, value: Any, kind: type, words: str) -> None:
+    if not isinstance(value, kind):
+        raise InputError(f"{name} must be {words}, not a {type(value).__name__}.")
+
+
 def numbers(name: str, value: Any, dtype: Any = float) -> np.ndarray:
     """`value` as an array, or an error that names the setting."""
     try:

@@ -60,7 +60,7 @@ class Policy(Node):
 
     def step(self, obs: Tree, carry: Tree, key: Key | None = None) -> tuple[Array, Tree]:
         """`act` for a policy with memory: returns the action and the next carry."""
-        obs = _as_arrays(obs)
+        obs = self.network.inputs.read(obs)
         mask = action_mask(obs)
         if mask is not None and not isinstance(mask, Tracer) and not np.any(mask, -1).all():
             raise InputError("The observation's action_mask allows no action.")
@@ -74,7 +74,7 @@ class Policy(Node):
         """The probability of each discrete action, as sampled or as `act` picks without a key."""
         if not isinstance(self.head, heads.DiscreteHead) or self.network.recurrent:
             raise InputError("probabilities needs discrete actions and a policy without memory.")
-        output, _ = self.outputs(_as_arrays(obs))
+        output, _ = self.outputs(self.network.inputs.read(obs))
         if deterministic:
             return jax.nn.one_hot(self.head.mode(output), output.shape[-1])
         return jnp.exp(self.head.log_probs(output))
@@ -85,7 +85,7 @@ class Policy(Node):
 
         if not isinstance(self.head, heads.Gaussian):
             return distrax.Categorical(probs=self.probabilities(obs))
-        mean, log_std = self.head.parameters(self.outputs(_as_arrays(obs))[0])
+        mean, log_std = self.head.parameters(self.outputs(self.network.inputs.read(obs))[0])
         normal = distrax.MultivariateNormalDiag(mean, jnp.exp(log_std))
         if isinstance(self.head, heads.SquashedGaussian):
             return distrax.Transformed(normal, distrax.Block(distrax.Tanh(), 1))
@@ -117,13 +117,6 @@ def typed_key(key: Key) -> Key:
     if not isinstance(key, jax.Array | np.ndarray):
         raise InputError(f"key must come from jax.random.key(seed), got {key!r}.")
     return key if jnp.issubdtype(key.dtype, jax.dtypes.prng_key) else jax.random.wrap_key_data(key)
-
-
-def _as_arrays(obs: Tree) -> Tree:
-    def is_numbers(x: Any) -> bool:
-        return isinstance(x, list | tuple) and all(np.isscalar(i) or is_numbers(i) for i in x)
-
-    return jax.tree.map(jnp.asarray, obs, is_leaf=is_numbers)
 
 
 @jax.jit

@@ -27,6 +27,12 @@ def features(obs: Tree) -> Tree:
     return {name: x for name, x in obs.items() if name not in (ACTION_MASK, REFERENCE_LOGITS)}
 
 
+def applied(obs: Tree) -> dict[str, Any]:
+    """The entries that `features` leaves out."""
+    names = (ACTION_MASK, REFERENCE_LOGITS) if isinstance(obs, Mapping) else ()
+    return {name: obs[name] for name in names if name in obs}
+
+
 class TimeStep(NamedTuple):
     """What one step of a task shows.
 

@@ -6,12 +6,24 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Bool
 
+from jaxrl_course.envs import gymnax_step
+from jaxrl_course.envs.gymnax_task import GymnaxTask
 from jaxrl_course.envs.task import Task, example_action, reset_task, step_task
+from jaxrl_course.envs.wrappers import unwrapped
 from jaxrl_course.errors import InputError
 from jaxrl_course.ops.trees import cast_like
 from jaxrl_course.spaces import Box, Discrete
 from jaxrl_course.types import ACTION_MASK, TimeStep, Tree
+
+_EPISODES, _STEPS = 64, 200
+_NOT_FINITE, _OUTSIDE, _NO_ACTION, _BAD_REWARD = _FAULTS = (
+    "an observation is NaN or infinite",
+    "an observation is outside its Discrete space",
+    "action_mask allows no action",
+    "a reward is NaN or infinite",
+)
 
 
 def check_shapes(task: Task) -> None:
@@ -73,8 +85,31 @@ def _same(name: str, tree: Tree, other_name: str, other: Tree) -> None:
         )
 
 
-def check_values(task: Task, episodes: int = 16, steps: int = 200) -> None:
+def check_values(task: Task, faults: tuple[str, ...] = _FAULTS) -> None:
     """Play random episodes, and raise a ValueError that names any impossible value."""
+    found = jax.device_get(_play_at_random(task, faults))
+    for fault in faults:
+        for step in np.flatnonzero(found[fault].any(0))[:1]:
+            raise InputError(f"Task {task.name}: {fault} by step {step + 1} of a random episode.")
+
+
+def check_indices(task: Task) -> None:
+    """The one fault that training would hide: a table or one-hot input ignores a stray index."""
+    inner = unwrapped(task)
+    if isinstance(inner, GymnaxTask):
+        tested = all(map(gymnax_step.is_from_gymnax, gymnax_step.layers(inner.env)))
+    else:
+        tested = type(inner).__module__.startswith("jaxrl_course.")
+    if not tested and any(
+        isinstance(x, Discrete) for x in jax.tree.leaves(inner.observation_space)
+    ):
+        check_values(inner, (_OUTSIDE,))
+
+
+@jax.jit(static_argnums=1)
+def _play_at_random(
+    task: Task, wanted: tuple[str, ...]
+) -> dict[str, Bool[Array, "episodes steps"]]:
     task = task.for_run(jax.random.key(0))
 
     def act(obs: Tree, key: jax.Array) -> jax.Array:
@@ -92,9 +127,9 @@ def check_values(task: Task, episodes: int = 16, steps: int = 200) -> None:
         inside = [(x >= 0) & (x < space.n) for space, x in pairs if isinstance(space, Discrete)]
         mask = obs.get(ACTION_MASK, True) if isinstance(obs, Mapping) else True
         return {
-            "an observation is NaN or infinite": ~finite.all(),
-            "an observation is outside its Discrete space": ~jnp.array([True, *inside]).all(),
-            "action_mask allows no action": playing & ~jnp.any(mask),
+            _NOT_FINITE: ~finite.all(),
+            _OUTSIDE: ~jnp.array([True, *inside]).all(),
+            _NO_ACTION: playing & ~jnp.any(mask),
         }
 
     def play(key: jax.Array) -> dict[str, jax.Array]:
@@ -103,18 +138,16 @@ def check_values(task: Task, episodes: int = 16, steps: int = 200) -> None:
             state, step = step_task(task, state, act(obs, keys[0]), keys[1])
             going = playing & ~(step.terminated | step.truncated)
             found = {
-                **faults(step.obs, going),
-                "a reward is NaN or infinite": ~jnp.isfinite(step.reward),
+                **{name: x & ~step.terminated for name, x in faults(step.obs, going).items()},
+                _BAD_REWARD: ~jnp.isfinite(step.reward),
             }
             before = faults(obs, playing)
             found = {name: playing & (x | before.get(name, False)) for name, x in found.items()}
             return (state, cast_like(step.obs, obs), going), found
 
         reset_key, key = jax.random.split(key)
-        keys = jax.random.split(key, (min(steps, task.max_steps_in_episode), 2))
+        keys = jax.random.split(key, (min(_STEPS, task.max_steps_in_episode), 2))
         return jax.lax.scan(advance, (*reset_task(task, reset_key), jnp.array(True)), keys)[1]
 
-    for fault, where in jax.vmap(play)(jax.random.split(jax.random.key(0), episodes)).items():
-        if where.any():
-            step = np.flatnonzero(where.any(0))[0] + 1
-            raise InputError(f"Task {task.name}: {fault} by step {step} of a random episode.")
+    found = jax.vmap(play)(jax.random.split(jax.random.key(0), _EPISODES))
+    return {name: found[name] for name in wanted}

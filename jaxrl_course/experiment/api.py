@@ -12,6 +12,7 @@ from jaxtyping import Array, Float
 
 from jaxrl_course import loop
 from jaxrl_course.agent import Agent, State
+from jaxrl_course.envs.check import check_indices
 from jaxrl_course.errors import InputError
 from jaxrl_course.experiment import memory
 from jaxrl_course.experiment.driver import Driver
@@ -89,6 +90,7 @@ def run(
     experiment = Experiment.of(agent, task, steps, seeds, sweep, eval_episodes, log_points)
     checkpoint_seconds = checked("checkpoint_seconds", checkpoint_seconds, "float", NON_NEGATIVE)
     memory_limit = checked("memory_limit", memory_limit, "int | None", POSITIVE)
+    folder = None if directory is None else Folder(directory)
     memory.check_count(experiment)
     experiment.check()
     if memory_limit is None:  # The least that any host has, so that all make the same plan.
@@ -97,10 +99,11 @@ def run(
     for runs in memory.plan(experiment, memory_limit):
         alone = 2 * len(runs) <= jax.device_count() and spreads_lanes(experiment, runs[0])
         waves += [[run] for run in runs] if alone else [runs]
-    if directory is None:
+    for runs in experiment.groups:
+        check_indices(experiment.variant(runs[0]).task)
+    if folder is None:
         result = Driver(experiment, waves, None, checkpoint_seconds, callback, progress).run()
     else:
-        folder = Folder(directory)
         with folder.claim(experiment, waves):
             waves = folder.manifest["waves"]
             result = Driver(experiment, waves, folder, checkpoint_seconds, callback, progress).run()

@@ -11,18 +11,20 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxrl_course import loop, registry
-from jaxrl_course.envs.check import check_shapes, check_values
+from jaxrl_course.envs.check import check_indices, check_shapes, check_values
 from jaxrl_course.envs.task import Task, reset_task, step_task
 from jaxrl_course.errors import InputError
 from jaxrl_course.experiment.describe import NotStored, describe, rebuild
 from jaxrl_course.experiment.folder import versions
 from jaxrl_course.experiment.migrations import upgrade_description
 from jaxrl_course.experiment.spec import SEED
-from jaxrl_course.node import POSITIVE, checked
+from jaxrl_course.networks.inputs import Inputs
+from jaxrl_course.node import POSITIVE, check_type, checked
 from jaxrl_course.offline.dataset import Dataset
 from jaxrl_course.ops.trees import take
 from jaxrl_course.policy import Policy
 from jaxrl_course.rollout.episodes import episode_keys, play_new, task_keys
+from jaxrl_course.spaces import Discrete
 from jaxrl_course.types import FROM_POLICY, Key, Tree
 
 if TYPE_CHECKING:
@@ -39,8 +41,15 @@ def check_task(task: Any) -> None:
 
 
 def _prepare(policy: Policy, task: Any, episodes: int, seed: int) -> tuple[Task, int, Key]:
+    check_type("policy", policy, Policy, "an rl.Policy, such as result.policy() returns")
     task = registry.make(task)
     check_shapes(task)
+    check_indices(task)
+    ours, theirs = policy.network.inputs, Inputs.of(task.observation_space)
+    ours.batch_shape(theirs.example())
+    for known, shown in zip(ours.spaces, theirs.spaces, strict=True):
+        if isinstance(known, Discrete) and isinstance(shown, Discrete) and shown.n > known.n:
+            raise InputError(f"policy observes {known}, but {task.name} shows {shown}.")
     if policy.action_space != task.action_space:
         raise InputError(
             f"policy acts in {policy.action_space}, but {task.name} needs {task.action_space}."

@@ -1,17 +1,20 @@
 """From a task's observations to a network's inputs."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.core import Tracer
 from jaxtyping import Array
 
 from jaxrl_course.errors import InputError
 from jaxrl_course.networks.modules import is_image
 from jaxrl_course.ops.moments import Moments
 from jaxrl_course.spaces import Box, Discrete, Space
-from jaxrl_course.types import Tree, features
+from jaxrl_course.types import Tree, applied, features
 
 Normalizer = tuple[Moments | None, ...]  # one entry for each array of the observation
 
@@ -22,19 +25,37 @@ class Inputs:
 
     structure: Any
     spaces: tuple[Space, ...]
+    applied: frozenset[str] = frozenset()  # the entries that the policy applies itself
 
     @staticmethod
     def of(observation_space: Tree) -> "Inputs":
         spaces, structure = jax.tree.flatten(features(observation_space))
-        return Inputs(structure, tuple(spaces))
+        return Inputs(structure, tuple(spaces), frozenset(applied(observation_space)))
 
     def example(self) -> Tree:
         """A batch of one observation."""
         return self.structure.unflatten([jnp.zeros((1, *space.shape)) for space in self.spaces])
 
     def arrays(self, obs: Tree) -> list[Array]:
-        """The arrays of `obs`, in the order of `spaces`."""
-        return [jnp.asarray(x) for x in jax.tree.leaves(features(obs))]
+        """The arrays of `obs`, in the order of `spaces`. It must have their keys and lengths."""
+        parts = _parts(self.structure.unflatten(self.spaces), features(obs), "obs")
+        return [jnp.asarray(x) for x in parts]
+
+    def read(self, obs: Tree) -> Tree:
+        """An observation as a user gives it, checked and made of arrays."""
+        arrays, extra = self.arrays(obs), applied(obs)
+        if missing := self.applied - extra.keys():
+            raise InputError(f"obs has no {min(missing)}, which this policy acts by.")
+        self.check_indices(arrays)
+        found = self.structure.unflatten(arrays)
+        return {**found, **{name: jnp.asarray(x) for name, x in extra.items()}} if extra else found
+
+    def check_indices(self, arrays: list[Array]) -> None:
+        for space, x in zip(self.spaces, arrays, strict=False):
+            if isinstance(space, Discrete) and not isinstance(x, Tracer):
+                x = np.asarray(x, float)
+                for stray in x[~((x >= 0) & (x < space.n) & (x == np.floor(x)))][:1]:
+                    raise InputError(f"The observation {stray:g} is outside its space, {space}.")
 
     def batch_shape(self, obs: Tree) -> tuple[int, ...]:
         """The leading axes of `obs`, or a ValueError if it is not of this space."""
@@ -65,6 +86,22 @@ class Inputs:
 
         moments = normalizer or [None] * len(self.spaces)
         return self.structure.unflatten(map(one, self.spaces, self.arrays(obs), moments))
+
+
+def _parts(space: Tree, obs: Tree, path: str) -> list[Any]:
+    """What `obs` holds in the place of each space. There, a list of numbers is one array."""
+    if isinstance(space, Mapping) and isinstance(obs, Mapping):
+        if space.keys() != obs.keys():
+            raise InputError(f"{path} must have the keys {list(space)}, got {list(obs)}.")
+        return [x for key in space for x in _parts(space[key], obs[key], f"{path}[{key!r}]")]
+    if isinstance(space, tuple | list) and isinstance(obs, tuple | list):
+        if len(space) != len(obs):
+            raise InputError(f"{path} must have {len(space)} parts, got {len(obs)}.")
+        return [x for i, part in enumerate(space) for x in _parts(part, obs[i], f"{path}[{i}]")]
+    alone = len(jax.tree.leaves(space)) == 1
+    if isinstance(obs, Mapping) or (isinstance(space, Mapping) and not alone):
+        raise InputError(f"{path} is a {type(obs).__name__}, but its space is {space}.")
+    return [obs] if alone and isinstance(obs, tuple | list) else jax.tree.leaves(obs)
 
 
 def update_normalizer(

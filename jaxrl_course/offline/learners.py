@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import Tracer
 from jaxtyping import Array
 
 from jaxrl_course.agent import Clock, State
@@ -32,6 +33,9 @@ def check_fits(dataset: Dataset, inputs: Inputs, actions: Discrete | Box) -> Non
     shapes = [x.shape[1:] for x in inputs.arrays(dataset.obs)]
     if shapes != (wanted := [space.shape for space in inputs.spaces]):
         raise InputError(f"dataset has observations of shapes {shapes}, where {wanted} are needed.")
+    if not isinstance(dataset.reward, Tracer):
+        with jax.ensure_compile_time_eval():
+            inputs.check_indices(inputs.arrays(dataset.obs))
     fits = dataset.action.shape[1:] == actions.shape and len(dataset.action) > 0
     if fits and isinstance(actions, Discrete) and isinstance(dataset.action, np.ndarray):
         fits = np.isin(dataset.action, range(actions.n)).all()
