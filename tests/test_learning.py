@@ -5,6 +5,7 @@ import pytest
 from helpers import quiet
 
 import jaxrl_course as rl
+from jaxrl_course.envs.demonstrations import SpeedLimit
 
 SEEDS = range(1000, 1016)
 MEDIAN = None
@@ -108,3 +109,25 @@ def test_a_cost_limit_is_kept_where_the_free_agent_breaks_it():
     )
     assert costs[:8].mean() == pytest.approx(12, rel=0.1)
     assert costs[8:].min() > 30
+
+
+def test_a_cost_is_learned_in_its_own_units_whatever_the_reward():
+    class Paid(SpeedLimit):
+        pay: float = 1.0
+
+        def step(self, state, action, key):
+            state, step = super().step(state, action, key)
+            return state, step._replace(reward=self.pay * step.reward)
+
+    agent = rl.preset("ppo", "SpeedLimit-v0", cost_limit=3.0)
+    result = quiet(agent, Paid(), 200_000, SEEDS[:1], sweep={"pay": [0.0, 1e-6, 1e3]})
+    unpaid, *paid = result.runs["cost"]
+    assert paid == pytest.approx([3, 3], rel=0.1)
+    assert unpaid < 3.3  # With no reward, every policy within the limit is optimal.
+    assert result.curves["value_loss"].max() < 10
+
+
+def test_a_kl_penalty_is_sized_with_the_reward_it_is_part_of():
+    unpaid = rl.make("Tokens-v0", reward_model=rl.RewardModel(layers=(), weights=np.zeros(20)))
+    agent = rl.PPO(hidden=(), num_envs=4, rollout_length=8, kl_coef=0.5)
+    assert quiet(agent, unpaid, 320, eval_episodes=0).curves["value_loss"].max() < 100

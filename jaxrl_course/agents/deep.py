@@ -6,7 +6,7 @@ from typing import Any, ClassVar, NamedTuple
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from jaxrl_course.agent import Agent, Clock, State
 from jaxrl_course.envs.task import Task
@@ -108,6 +108,17 @@ class RewardScaler(NamedTuple):
     moments: Moments  # of the discounted sum of past rewards
     running: Float[Array, "B"]
 
+    @staticmethod
+    def start(lanes: int) -> "RewardScaler":
+        return RewardScaler(Moments.empty(), jnp.zeros(lanes))
+
+    def update(
+        self, reward: Float[Array, "T B"], done: Bool[Array, "T B"], gamma: Scalar
+    ) -> "RewardScaler":
+        keep = gamma * ~done
+        past = discounted_sum(reward.at[0].add(self.running)[::-1], jnp.roll(keep, 1, 0)[::-1])
+        return RewardScaler(self.moments.update(past), past[0] * keep[-1])
+
 
 class OnlineAgent(NeuralAgent):
     """A neural agent that collects its own experience as a stream."""
@@ -124,8 +135,7 @@ class OnlineAgent(NeuralAgent):
         if self.normalize_observations:
             state = state._replace(normalizer=Inputs.of(task.observation_space).new_normalizer())
         if self.normalize_rewards:
-            scaler = RewardScaler(Moments.empty(), jnp.zeros(self.num_envs))
-            state = state._replace(reward_scaler=scaler)
+            state = state._replace(reward_scaler=RewardScaler.start(self.num_envs))
         keys = fan_out(key, (self.num_envs,))
         return state._replace(lanes=start_lanes(task, self.policy(task, state), keys))
 
@@ -136,10 +146,7 @@ class OnlineAgent(NeuralAgent):
         lanes, steps, episodes = stream(task, policy, state.lanes, key, length)
         scaler = state.reward_scaler
         if scaler is not None:
-            keep = self.gamma * ~steps.done
-            reward = steps.reward.at[0].add(scaler.running)
-            past = discounted_sum(reward[::-1], jnp.roll(keep, 1, 0)[::-1])
-            scaler = RewardScaler(scaler.moments.update(past), past[0] * keep[-1])
+            scaler = scaler.update(steps.reward, steps.done, self.gamma)
         return state._replace(lanes=lanes, reward_scaler=scaler), steps, dict(episodes)
 
     def scaled(self, state: State, reward: Float[Array, "*batch"]) -> Float[Array, "*batch"]:

@@ -16,7 +16,7 @@ from jaxrl_course.agents.actor_critic import (
     minibatches,
     value_coef,
 )
-from jaxrl_course.agents.deep import check_recurrent
+from jaxrl_course.agents.deep import RewardScaler, check_recurrent
 from jaxrl_course.envs.task import Task, step_shapes
 from jaxrl_course.errors import InputError
 from jaxrl_course.networks.modules import Torso
@@ -81,21 +81,23 @@ class PPO(ActorCritic):
         state = super().init(task, key)
         extra = {"carry": self.critic(task, state.params, state).initial_carry(self.num_envs)}
         if self.cost_limit is not None:
-            extra["multiplier"] = lagrange.Multiplier.start()
+            extra |= {"multiplier": lagrange.Multiplier.start(), "cost_scaler": state.reward_scaler}
         return state._replace(extra=extra)
 
     def step(self, task: Task, state: State, key: Key, clock: Clock) -> tuple[State, Metrics]:
         rollout_key, shuffle_key = jax.random.split(key)
-        policy = self.policy(task, state)
+        policy, scaler = self.policy(task, state), state.reward_scaler
         state, steps, metrics = self.collect(task, state, policy, rollout_key, self.rollout_length)
         log_prob = policy.head.log_prob(steps.output, steps.action)
 
-        reward = self.scaled(state, steps.reward)
+        reward = steps.reward
         if self.kl_coef is not None:
             reference = logits(jnp.zeros_like(steps.output), steps.obs)
             log_ratio = log_prob - policy.head.log_prob(reference, steps.action)
-            reward -= self.scaled(state, self.kl_coef * log_ratio)
+            reward -= self.kl_coef * log_ratio
             metrics["reference_kl"] = log_ratio.mean()
+        reward, scaler = self.rescale(reward, steps.done, scaler)
+        state = state._replace(reward_scaler=scaler)
 
         critic, first_carry = self.critic(task, state.params, state), state.extra["carry"]
         value, next_value, carry = critic.before_and_after(steps, first_carry)
@@ -103,7 +105,9 @@ class PPO(ActorCritic):
         advantage = self.advantages(steps, reward, value[..., 0], next_value[..., 0])
         target = value + advantage[..., None]
         if self.cost_limit is not None:
-            cost = self.scaled(state, steps.info[COST])
+            cost, extra["cost_scaler"] = self.rescale(
+                steps.info[COST], steps.done, extra["cost_scaler"]
+            )
             cost_advantage = self.advantages(steps, cost, value[..., 1], next_value[..., 1])
             target = value + jnp.stack([advantage, cost_advantage], -1)
             multiplier = extra["multiplier"].update(
@@ -119,6 +123,14 @@ class PPO(ActorCritic):
         metrics["explained_variance"] = losses.explained_variance(value[..., 0], target[..., 0])
         metrics["learning_rate"] = self.step_size(clock)
         return self.observe(state, steps), {**metrics, **learned}
+
+    def rescale(
+        self, signal: Float[Array, "T B"], done: Bool[Array, "T B"], scaler: RewardScaler | None
+    ) -> tuple[Float[Array, "T B"], RewardScaler | None]:
+        """A penalised reward or a cost in units of its own size, and the scaler that has seen it."""
+        if scaler is not None:
+            scaler = scaler.update(signal, done, self.gamma)
+        return self.scaled(State(None, reward_scaler=scaler), signal), scaler
 
     def learn(
         self, task: Task, state: State, data: Sample, key: Key, clock: Clock

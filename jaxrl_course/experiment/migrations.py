@@ -41,9 +41,17 @@ def _scale_partly_bounded_actions(arrays: Arrays, agent: Agent, task: Task) -> A
     return changed
 
 
+def _give_the_cost_its_own_scaler(arrays: Arrays, agent: Agent, task: Task) -> Arrays:
+    """Format 1 scaled PPO's cost as its reward, so the cost's critic has learned in those units."""
+    if "state.extra.multiplier.value" not in arrays or getattr(agent, "cost_limit", None) is None:
+        return {}
+    scaler = checkpoint.under("state.reward_scaler", arrays)
+    return {name.replace("reward_scaler", "extra.cost_scaler"): x for name, x in scaler.items()}
+
+
 # the version that a file has -> the way to the next
 MIGRATIONS: dict[int, Migration] = {
-    1: Migration(conversions=[_scale_partly_bounded_actions]),
+    1: Migration(conversions=[_scale_partly_bounded_actions, _give_the_cost_its_own_scaler]),
 }
 FORMAT_VERSION = max(MIGRATIONS) + 1
 
