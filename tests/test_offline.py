@@ -1,5 +1,6 @@
 import json
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -7,8 +8,10 @@ from helpers import Counter, quiet, random_policy
 from pytest import approx
 
 import jaxrl_course as rl
+from jaxrl_course.agents.critics import q_values
 from jaxrl_course.networks.inputs import Inputs
-from jaxrl_course.offline.estimators import importance_sampling
+from jaxrl_course.offline.estimators import _steps, importance_sampling
+from jaxrl_course.offline.fitted_q import FittedQ
 from jaxrl_course.ops.heads import EpsilonGreedy
 from jaxrl_course.tabular.table import Table
 
@@ -74,6 +77,75 @@ def test_fitted_q_with_continuous_observations():
     logs = rl.record(random_policy(task), task, 400)
     found = rl.evaluate_offline(logs, random_policy(task), 0.9, deterministic=False)
     np.testing.assert_allclose(found["value"], ((1 - 0.9**logs.length) / 0.1).mean(), rtol=0.05)
+
+
+class Guess(rl.Task):
+    """Three times: see a number, and earn 1 for saying whether it is positive."""
+
+    action_space = rl.Discrete(2)
+
+    def reset(self, key):
+        obs = jnp.array([jax.random.uniform(key, minval=-1), 0.0])
+        return obs, obs
+
+    def step(self, obs, action, key):
+        after = self.reset(key)[1].at[1].set(obs[1] + 1)
+        return after, rl.TimeStep(after, (obs[0] > 0) == action, after[1] == 3)
+
+
+def test_neural_fitted_q_values_the_target_and_not_the_behaviour():
+    task, params = (
+        Guess(max_steps_in_episode=4),
+        {"kernel": jnp.array([[0, 1.0], [0, 0]]), "bias": jnp.zeros(2)},
+    )
+    right = rl.PQN(hidden=()).policy(task, rl.State({"Dense_0": params}))
+    logs = rl.record(random_policy(task), task, 400)
+    assert logs.returns.mean() == approx(1.5, abs=0.15)
+    steps = _steps(logs, right, 0.5, deterministic=True)
+    model = FittedQ(steps, 3)
+    assert not model.tabular
+    values = (steps.probs * model.fit(np.ones(1200))).sum(-1)
+    np.testing.assert_allclose(values.reshape(-1, 3).mean(0), [1.75, 1.5, 1], atol=0.07)
+
+
+def episodes_of(*rows):
+    """Logs from episodes of (state, action, reward, whether the policy chose), 100 of each."""
+    state, action, reward, own = map(
+        np.array, zip(*[x for row in rows for x in row] * 100, strict=True)
+    )
+    length = np.array([len(row) for row in rows] * 100)
+    return rl.Dataset(
+        obs=state,
+        action=action,
+        reward=reward.astype(np.float32),
+        next_obs=np.roll(state, -1),
+        log_prob=np.zeros(len(state)),
+        from_policy=own,
+        length=length,
+        stop_reason=0 * length,
+        seconds=0.0 * length,
+    )
+
+
+TWO_STATES = rl.TableTask(np.full((2, 2, 2), 0.5), np.zeros((2, 2)))
+
+
+@pytest.mark.parametrize("own", [(False, True), (True, False)], ids=["first", "second"])
+def test_a_controllers_step_is_valued_as_it_was_logged(own):
+    logs = episodes_of([(0, 1 - own[0], 0, own[0]), (1, 1 - own[1], 1, own[1])])
+    found = rl.evaluate_offline(logs, random_policy(TWO_STATES), 1.0)  # It always picks 0.
+    np.testing.assert_allclose(found["value"], 1)
+
+
+@pytest.mark.parametrize("agent", [rl.CQL, rl.IQL])
+def test_offline_learners_do_not_count_on_choosing_for_a_controller(agent):
+    """Action 1 hands over to a controller that earns 1 or -1. Action 0 is sure of 0.3."""
+    gambles = [[(0, 1, 0, True), (1, a, 2 * a - 1, False)] for a in (0, 1)]
+    logs = episodes_of(*gambles, *[[(0, 0, 0.3, True)]] * 2)
+    agent = agent(logs, hidden=(), learning_rate=0.03, gamma=1.0, tau=0.2, batch_size=64)
+    state, _ = jax.jit(lambda: rl.train(agent, TWO_STATES, jax.random.key(0), 600))()
+    values = q_values(agent, TWO_STATES, state.params["critics"], None, np.array(0)).mean(0)
+    np.testing.assert_allclose(values, [0.3, 0], atol=0.1)
 
 
 def test_logs_that_do_not_cover_the_policy_warn():

@@ -127,7 +127,7 @@ class PPO(ActorCritic):
     def rescale(
         self, signal: Float[Array, "T B"], done: Bool[Array, "T B"], scaler: RewardScaler | None
     ) -> tuple[Float[Array, "T B"], RewardScaler | None]:
-        """A penalised reward or a cost in units of its own size, and the scaler that has seen it."""
+        """A penalised reward or a cost in units of its own size, and the updated scaler."""
         if scaler is not None:
             scaler = scaler.update(signal, done, self.gamma)
         return self.scaled(State(None, reward_scaler=scaler), signal), scaler

@@ -9,7 +9,7 @@ import pandas as pd
 from jaxtyping import Float
 
 from jaxrl_course.errors import InputError
-from jaxrl_course.node import UNIT, checked
+from jaxrl_course.node import UNIT, check_type, checked
 from jaxrl_course.offline.dataset import STOP_REASONS, Dataset
 from jaxrl_course.offline.fitted_q import FittedQ, Steps
 from jaxrl_course.offline.learners import check_fits
@@ -53,6 +53,8 @@ def evaluate_offline(
     size of the weights. `deterministic` evaluates the policy as `act` runs it without a key.
     It warns where the logs do not cover the policy.
     """
+    check_type("dataset", dataset, Dataset, "an rl.Dataset, such as rl.read_logs(file) returns")
+    check_type("policy", policy, Policy, "an rl.Policy, such as result.policy() returns")
     gamma = checked("gamma", gamma, "float", UNIT)
     if not isinstance(policy.action_space, Discrete):
         raise InputError("Off-policy evaluation needs discrete actions.")
@@ -80,8 +82,7 @@ def evaluate_offline(
     # Each half is corrected by a model fitted to the other, which keeps the estimate unbiased.
     model, half = FittedQ(steps, _horizon(dataset, gamma)), episode % 2 == 0
     q = np.where(half[:, None], model.fit(1.0 * ~half, seed), model.fit(1.0 * half, seed))
-    taken = q[rows, steps.action]
-    value = np.where(own, (steps.probs * q).sum(-1), taken)
+    taken, value = q[rows, steps.action], (steps.probs * q).sum(-1)
     robust = doubly_robust(ratio, reward, padded(taken), padded(value), gamma)
 
     def fitted(counts: PerEpisode, seed: int) -> float:
@@ -117,16 +118,23 @@ def _steps(dataset: Dataset, policy: Policy, gamma: float, deterministic: bool) 
     def probs(obs: Any) -> np.ndarray:
         return np.asarray(policy.probabilities(obs, deterministic), float)
 
-    discount = gamma * ~np.asarray(dataset.terminated)
+    own, ended = dataset.from_policy, np.asarray(dataset.terminated)
+    # What follows a termination has no weight, and may be NaN or outside the space.
+    next_obs = jax.tree.map(lambda x, y: np.where(ended, x.T, y.T).T, dataset.obs, dataset.next_obs)
+    # Where something else chose the action it would do so again, whatever the policy prefers.
+    chances = probs(dataset.obs)
+    chances = np.where(own[:, None], chances, np.eye(chances.shape[1])[dataset.action])
+    last = np.diff(dataset.episode, append=-1) != 0
     return Steps(
         flat(dataset.obs),
         dataset.action,
         dataset.reward.astype(float),
-        discount,
-        flat(dataset.next_obs),
-        probs(dataset.obs),
-        probs(dataset.next_obs),
-        dataset.from_policy,
+        gamma * ~ended,
+        flat(next_obs),
+        chances,
+        np.where(last[:, None], probs(next_obs), np.roll(chances, -1, 0)),
+        own,
+        last,
     )
 
 

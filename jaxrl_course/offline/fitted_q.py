@@ -1,5 +1,6 @@
 """Fitted Q evaluation: a policy's action values, from logged steps alone."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -16,7 +17,7 @@ _UPDATES = 3000
 
 
 class Steps(NamedTuple):
-    """Logged steps, with the evaluated policy's probabilities."""
+    """Logged steps, with the chance of each action if the evaluated policy were in charge."""
 
     obs: Float[np.ndarray, "N features"]
     action: Int[np.ndarray, "N"]
@@ -25,7 +26,8 @@ class Steps(NamedTuple):
     next_obs: Float[np.ndarray, "N features"]
     probs: Float[np.ndarray, "N A"]
     next_probs: Float[np.ndarray, "N A"]
-    own: Bool[np.ndarray, "N"]
+    own: Bool[np.ndarray, "N"]  # whether the action is the policy's to choose
+    last: Bool[np.ndarray, "N"]  # of its episode, so that the logs do not show who acts next
 
 
 class FittedQ:
@@ -76,17 +78,25 @@ class FittedQ:
         steps, pairs = self.steps, self.shape[0] * self.shape[1]
         share = weights / np.maximum(np.bincount(self.pair, weights, pairs), 1e-12)[self.pair]
         reward = np.bincount(self.pair, share * steps.reward, pairs)
-        moves = csr_array(
-            (share * steps.discount, (self.pair, self.next_state)), (pairs, self.shape[0])
-        )
-        probs = np.zeros(self.shape)
-        probs[self.state], probs[self.next_state] = steps.probs, steps.next_probs
-        q = np.zeros(self.shape)
+        chances = (share * steps.discount)[:, None] * self._next_probs
+        row, action = np.nonzero(chances)
+        following = self.next_state[row] * self.shape[1] + action
+        moves = csr_array((chances[row, action], (self.pair[row], following)), (pairs, pairs))
+        q = np.zeros(pairs)
         for _ in range(self.horizon):
-            q, before = (reward + moves @ (probs * q).sum(-1)).reshape(self.shape), q
+            q, before = reward + moves @ q, q
             if np.allclose(q, before, rtol=0, atol=1e-8):
                 break
-        return q
+        return q.reshape(self.shape)
+
+    @functools.cached_property
+    def _next_probs(self) -> Float[np.ndarray, "N A"]:
+        """After an episode's last step, what happens in that state elsewhere in the logs."""
+        total = np.zeros(self.shape)
+        np.add.at(total, self.state, self.steps.probs)
+        visits = total.sum(-1, keepdims=True)[self.next_state]
+        usual = total[self.next_state] / np.maximum(visits, 1e-12)
+        return np.where(self.steps.last[:, None] & (visits > 0), usual, self.steps.next_probs)
 
 
 @jax.jit

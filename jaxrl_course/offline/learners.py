@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
-from jaxtyping import Array
+from jaxtyping import Array, Float, Int
 
 from jaxrl_course.agent import Clock, State
 from jaxrl_course.agents.critics import init_critics, q_values
@@ -85,28 +85,32 @@ class BC(NeuralAgent):
 
     def draw(self, task: Task, state: State, key: Key) -> tuple[Batch, Array]:
         """A batch, whose `weight` is the provenance mask, and its rows in the dataset."""
+        index = random.integers(key, (self.batch_size,), len(self.dataset.reward))
+        return self.read(task, index), index
+
+    def read(self, task: Task, index: Int[Array, "N"]) -> Batch:
         data, space = self.dataset, task.action_space
-        index = random.integers(key, (self.batch_size,), len(data.reward))
         fields = (data.obs, data.action, data.reward, data.next_obs, data.from_policy)
         obs, action, reward, next_obs, own = jax.tree.map(lambda x: jnp.asarray(x)[index], fields)
         action = space.to_unit(action) if isinstance(space, Box) else action
-        return Batch(obs, action, reward, jnp.ones_like(reward), next_obs, own), index
+        return Batch(obs, action, reward, jnp.ones_like(reward), next_obs, own)
 
     def log_prob(self, task: Task, state: State, params: Tree, batch: Batch) -> Array:
         actor = self.actor(task, params["actor"], state.normalizer)
         return actor.head.log_prob(actor.outputs(batch.obs)[0], batch.action)
 
     def loss(
-        self, task: Task, state: State, params: Tree, batch: Batch, key: Key
+        self, task: Task, state: State, params: Tree, drawn: tuple[Batch, Array], key: Key
     ) -> tuple[Array, Metrics]:
+        batch, _ = drawn
         total = -masked_mean(self.log_prob(task, state, params, batch), batch.weight)
         return total, {"policy_loss": total}
 
     def step(self, task: Task, state: State, key: Key, clock: Clock) -> tuple[State, Metrics]:
         draw_key, loss_key = jax.random.split(key)
-        batch, _ = self.draw(task, state, draw_key)
+        drawn = self.draw(task, state, draw_key)
         params, moments, metrics = self.descend(
-            lambda params: self.loss(task, state, params, batch, loss_key),
+            lambda params: self.loss(task, state, params, drawn, loss_key),
             state.params,
             state.optimizer,
             clock,
@@ -152,14 +156,32 @@ class CQL(WithCritics):
     def actor(self, task: Task, params: Tree, normalizer: Tree) -> Any:
         return soft_policy(self, task, params, normalizer)
 
+    def where_a_controller_acts_next(
+        self, task: Task, state: State, index: Int[Array, "N"], next_value: Float[Array, "N"]
+    ) -> Float[Array, "N"]:
+        """`next_value`, but that of the logged action where the policy does not get to choose."""
+        data = self.dataset
+
+        def with_logged_values() -> Array:
+            following = self.read(task, index + 1)
+            ends = jnp.cumsum(data.length)
+            goes_on = ends[jnp.searchsorted(ends, index + 1)] != index + 1
+            logged = taken_values(self, task, state.target, state.normalizer, following).min(0)
+            return jnp.where(goes_on & jnp.logical_not(following.weight), logged, next_value)
+
+        all_own = jnp.asarray(data.from_policy)[index + 1].all()
+        return jax.lax.cond(all_own, lambda: next_value, with_logged_values)
+
     def loss(
-        self, task: Task, state: State, params: Tree, batch: Batch, key: Key
+        self, task: Task, state: State, params: Tree, drawn: tuple[Batch, Array], key: Key
     ) -> tuple[Array, Metrics]:
+        batch, index = drawn
         next_key, actor_key, sample_key = jax.random.split(key, 3)
         critics, normalizer, policy = params["critics"], state.normalizer, self.policy(task, state)
         next_value, _ = soft_state_value(
             self, task, policy, state.target, batch.next_obs, self.temperature, next_key
         )
+        next_value = self.where_a_controller_acts_next(task, state, index, next_value)
         q = taken_values(self, task, critics, normalizer, batch)
         value_loss = 0.5 * ((q - td_target(batch.reward, batch.discount, next_value)) ** 2).mean()
 
@@ -200,8 +222,10 @@ class IQL(WithCritics):
         return super().other_params(task, critic_key) | {"value": value}
 
     def loss(
-        self, task: Task, state: State, params: Tree, batch: Batch, key: Key
+        self, task: Task, state: State, params: Tree, drawn: tuple[Batch, Array], key: Key
     ) -> tuple[Array, Metrics]:
+        batch, _ = drawn
+
         def value(params: Tree, obs: Tree) -> Array:
             return self.build(task, params["value"], state.normalizer, outputs=1, gain=0.1)(obs)[0][
                 :, 0
@@ -210,7 +234,9 @@ class IQL(WithCritics):
         advantage = taken_values(self, task, state.target, state.normalizer, batch).min(0) - value(
             params, batch.obs
         )
-        expectile_loss = (jnp.abs(self.expectile - (advantage < 0)) * advantage**2).mean()
+        # The policy cannot improve on a controller's steps, so there the value is the mean.
+        expectile = jnp.where(batch.weight, self.expectile, 0.5)
+        expectile_loss = (jnp.abs(expectile - (advantage < 0)) * advantage**2).mean()
         q = taken_values(self, task, params["critics"], state.normalizer, batch)
         target = td_target(batch.reward, batch.discount, value(state.params, batch.next_obs))
         value_loss = 0.5 * ((q - target) ** 2).mean()
