@@ -110,12 +110,12 @@ def run_workers(durations: Any, workers: int, mode: str) -> Timeline:
 def read_durations(
     path: str | os.PathLike[str], column: str = "duration"
 ) -> Float[np.ndarray, "rollouts"]:
-    """One column of a CSV or xlsx file, such as a log of rollouts."""
+    """One column of a table file, such as a log of rollouts."""
     from jaxrl_course.sheets import column_name, read_sheet
 
     name = column_name(column)
     table = read_sheet(path, lambda found: found == name, f"a column named {column}")
-    values = table.numbers([name])[:, 0]
-    for position in np.flatnonzero(values < 0)[:1]:
-        raise table.fault(table.cells.index[position], name, f"{values[position]:g} is negative")  # pyright: ignore[reportArgumentType]
-    return values
+    values = table.numbers([name])
+    table.check(name, values[:, 0] >= 0, "is negative")
+    table.check_totals(values)
+    return values[:, 0]

@@ -116,7 +116,7 @@ def test_a_table_as_people_save_it(text, tmp_path):
         (CLEAN + "Total,5.5,2.5,1.25,4\n", "row 4: remove the summary row"),
         (CLEAN.split("\n")[0], "no rows"),
         ("", "no header"),
-        (CLEAN.encode("utf-16"), "not UTF-8"),
+        (CLEAN.encode() + b"\x81\x8d\xff", "not text"),
     ],
 )
 def test_a_faulty_table_is_named(text, message, tmp_path):

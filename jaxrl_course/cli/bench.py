@@ -47,7 +47,7 @@ def register(commands: Any) -> None:
     add = parsers[2].add_argument
     source = parsers[2].add_mutually_exclusive_group().add_argument
     source("--durations", type=float, nargs="+", metavar="T", help="schedule these, in order")
-    source("--file", metavar="FILE", help="or those in a CSV or xlsx file")
+    source("--file", metavar="FILE", help="or those in a CSV, xlsx, JSON or Parquet file")
     add("--column", default="duration", help="of that file (default duration)")
     add("--workers", type=int, default=4, metavar="N", help="default 4")
     add(

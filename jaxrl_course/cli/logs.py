@@ -19,9 +19,7 @@ from jaxrl_course.errors import InputError
 def register(commands: Any) -> None:
     parser = command(commands, "reward-model", reward_model)
     source = parser.add_mutually_exclusive_group(required=True).add_argument
-    source(
-        "file", nargs="?", metavar="FILE", help="CSV or xlsx with chosen_X and rejected_X columns"
-    )
+    source("file", nargs="?", metavar="FILE", help="a table with chosen_X and rejected_X columns")
     source("--sample", action="store_true", help="use the synthetic sample instead")
     parser.add_argument("--sheet", help="of a workbook; by default the one with those columns")
     parser.add_argument(
@@ -60,7 +58,7 @@ def register(commands: Any) -> None:
 
 def _add_dataset(parser: Any) -> None:
     parser.add_argument(
-        "file", metavar="FILE", help="a recorded .npz file, or your logs as CSV or xlsx"
+        "file", metavar="FILE", help="a recorded .npz file, or a table of your logs"
     )
     parser.add_argument("--sheet", help="of a workbook")
 

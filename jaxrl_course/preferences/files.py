@@ -2,11 +2,14 @@
 
 import os
 import re
+import warnings
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float
+
+from jaxrl_course.errors import InputError
 
 _COLUMN = re.compile(r"(chosen|rejected)_(.+)")
 
@@ -18,15 +21,28 @@ class Comparisons(NamedTuple):
 
 
 def read_comparisons(path: str | os.PathLike[str], sheet: str | None = None) -> Comparisons:
-    """The `chosen_<feature>` and `rejected_<feature>` columns of a CSV or xlsx file."""
+    """The `chosen_<feature>` and `rejected_<feature>` columns of a table file.
+
+    True and false are 1 and 0. Columns of text are left out, with a warning.
+    """
     from jaxrl_course.sheets import read_sheet
 
     table = read_sheet(
         path, _COLUMN.fullmatch, "chosen_<feature> and rejected_<feature> columns", sheet
     )
-    features = list(dict.fromkeys(m[2] for m in map(_COLUMN.fullmatch, table.columns) if m))
+    columns: dict[str, list[str]] = {}
+    for match in filter(None, map(_COLUMN.fullmatch, table.columns)):
+        columns.setdefault(match[2], []).append(match[0])
+    features = [feature for feature, names in columns.items() if not table.is_text(names)]
+    text = ", ".join(name for x in columns if x not in features for name in columns[x])
+    if not features:
+        raise InputError(f"{table.source} has no features that are numbers, only text: {text}.")
     names = [f"{side}_{feature}" for side in ("chosen", "rejected") for feature in features]
-    chosen, rejected = np.split(table.numbers(names), 2, axis=1)
+    values = table.numbers(names, truth=True)
+    table.check_totals(values)
+    if text:
+        warnings.warn(f"{table.source}: columns of text are left out: {text}.", stacklevel=2)
+    chosen, rejected = np.split(values, 2, axis=1)
     return Comparisons(chosen, rejected, features)
 
 

@@ -15,6 +15,7 @@ from scipy.special import expit
 from jaxrl_course.errors import InputError
 from jaxrl_course.node import NON_NEGATIVE, POSITIVE, Node, Rule, checked
 from jaxrl_course.ops import optimizer, random
+from jaxrl_course.ops.precision import check_float32
 
 Rows = Float[np.ndarray, "N features"]
 
@@ -85,6 +86,7 @@ def fit_reward_model(
             f"test_fraction {fraction} leaves none of the {len(chosen)} comparisons to fit."
         )
 
+    check_float32(names, np.vstack([chosen, rejected]))
     weights, intervals = {}, {}
     if hidden:
         model = _fit_neural(chosen[train], rejected[train], hidden, seed)
