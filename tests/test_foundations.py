@@ -1,5 +1,7 @@
 """Bandits, planning, tables and shaping, against textbook and exact answers."""
 
+import tracemalloc
+
 import jax
 import numpy as np
 import pytest
@@ -220,3 +222,51 @@ def test_heuristics_do_what_they_say():
         4,
         5,
     ]
+
+
+def open_map(size, **settings):
+    rows = ["S" + "." * (size - 1), *["." * size] * (size - 2), "." * (size - 1) + "G"]
+    return rl.GridWorld("/".join(rows), **settings)
+
+
+@pytest.mark.parametrize("size", [64, 200])
+def test_planning_takes_memory_for_the_transitions_that_exist(size):
+    task, moves = open_map(size), 2 * (size - 1)
+    exact = -0.1 * (1 - 0.99 ** (moves - 1)) / 0.01 + 10 * 0.99 ** (moves - 1)
+    potential = np.random.default_rng(0).normal(size=size**2)
+    tracemalloc.start()
+    plain = rl.planning.value_iteration(task, 0.99)
+    shaped = rl.planning.value_iteration(rl.PotentialShaping(task, potential), 0.99)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert plain.start_value == approx(exact)
+    assert shaped.start_value == approx(exact - potential[0], abs=1e-5)
+    assert peak < 2**23 + 2000 * size**2  # A dense table alone has 32 size^4 bytes.
+
+
+def test_a_list_of_transitions_plans_as_its_tables_do():
+    slippery = rl.make("CliffWalking-v0", slip=0.3)
+    bonus = rl.Bonus(slippery, 0.5, on=3, repeatable=True)
+    for task in (slippery, rl.PotentialShaping(bonus, np.arange(48.0)), rl.make("RandomWalk-v0")):
+        moves, rewards, _, terminal, _ = task.tables()
+        values = np.zeros(len(terminal))
+        for _ in range(300):
+            values = ~terminal * (moves * (rewards + 0.9 * values)).sum(-1).max(-1)
+        for plan in (rl.planning.value_iteration, rl.planning.policy_iteration):
+            np.testing.assert_allclose(plan(task, 0.9).values, values, atol=1e-7)
+
+
+def test_planning_takes_an_id_and_honours_rewritten_tables():
+    class Doubled(rl.GridWorld):
+        def tables(self):
+            return super().tables()._replace(rewards=2 * super().tables().rewards)
+
+    best = rl.planning.value_iteration("GridWorld-v0", 0.9)
+    assert best.start_value == approx(-0.1 * (1 - 0.9**7) / 0.1 + 10 * 0.9**7)
+    assert rl.planning.optimality_gap("GridWorld-v0", best.actions) == approx(0)
+    assert rl.planning.value_iteration(Doubled(), 0.9).values == approx(2 * best.values)
+    assert len(rl.preferences.sequence_probabilities("Tokens-v0")) > 1
+    with pytest.raises(ValueError, match="CartPole-v1 is not a finite task"):
+        rl.planning.value_iteration("CartPole-v1", 0.9)
+    with pytest.raises(ValueError, match="must be a Tokens-v0"):
+        rl.preferences.sample_comparisons("GridWorld-v0", 2)

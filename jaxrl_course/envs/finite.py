@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxrl_course.envs.task import Task
 from jaxrl_course.errors import InputError
@@ -25,10 +25,45 @@ class Tables(NamedTuple):
     observations: Tree  # [S, ...]: what the agent sees in each state
 
 
+class Transitions(NamedTuple):
+    """A finite task as a list of what can happen, which is small where `Tables` are huge."""
+
+    state: Int[np.ndarray, "N"]
+    action: Int[np.ndarray, "N"]
+    after: Int[np.ndarray, "N"]
+    probability: Float[np.ndarray, "N"]
+    reward: Float[np.ndarray, "N"]
+    actions: int
+    start: Float[np.ndarray, "S"]
+    terminal: Bool[np.ndarray, "S"]
+    observations: Tree
+
+    def tables(self) -> Tables:
+        transitions, rewards = np.zeros((2, len(self.start), self.actions, len(self.start)))
+        where = (self.state, self.action, self.after)
+        np.add.at(transitions, where, self.probability)
+        np.add.at(rewards, where, self.probability * self.reward)
+        np.divide(rewards, transitions, out=rewards, where=transitions > 0)
+        return Tables(transitions, rewards, self.start, self.terminal, self.observations)
+
+
 def tables_of(task: Task) -> Tables:
     if not hasattr(task, "tables"):
         raise InputError(f"{task.name} is not a finite task: it has no tables().")
     return task.tables()  # pyright: ignore[reportAttributeAccessIssue]
+
+
+def transitions_of(task: Task) -> Transitions:
+    """The task's own list, unless it has none or a subclass has rewritten `tables`."""
+    author = next((kind for kind in type(task).__mro__ if "tables" in vars(kind)), object)
+    if "_transitions" in vars(author):
+        return task._transitions()  # pyright: ignore[reportAttributeAccessIssue]
+    tables = tables_of(task)
+    probability = np.asarray(tables.transitions, float)
+    where = state, action, after = np.nonzero(probability)
+    reward = np.broadcast_to(tables.rewards, probability.shape)[where]
+    listed = (state, action, after, probability[where], reward, probability.shape[1])
+    return Transitions(*listed, tables.start, tables.terminal, tables.observations)
 
 
 class TableTask(Task):
@@ -132,10 +167,13 @@ class RandomWalk(Task):
         return state, TimeStep(state, state > self.states, (state < 1) | (state > self.states))
 
     def tables(self) -> Tables:
+        return self._transitions().tables()
+
+    def _transitions(self) -> Transitions:
         cells = np.arange(self.states + 2)
         terminal = (cells == 0) | (cells == cells[-1])
-        moves = (np.abs(cells[:, None] - cells) == 1) / 2
-        transitions = np.where(terminal[:, None], np.eye(len(cells)), moves)[:, None]
-        rewards = np.broadcast_to(cells == cells[-1], transitions.shape).astype(float)
+        state = np.tile(cells, 2)
+        after = np.where(terminal[state], state, state + np.repeat([-1, 1], len(cells)))
+        half, reward = np.full(len(state), 0.5), 1.0 * (after == cells[-1])
         start = (cells == (self.states + 1) // 2).astype(float)
-        return Tables(transitions, rewards, start, terminal, cells)
+        return Transitions(state, 0 * state, after, half, reward, 1, start, terminal, cells)

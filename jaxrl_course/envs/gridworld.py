@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxrl_course.envs.finite import Tables
+from jaxrl_course.envs.finite import Tables, Transitions
 from jaxrl_course.envs.task import Task
 from jaxrl_course.errors import InputError
 from jaxrl_course.node import UNIT, setting
@@ -99,16 +99,25 @@ class GridWorld(Task):
 
     def tables(self) -> Tables:
         """The transition and reward tables."""
+        return self._transitions().tables()
+
+    def _transitions(self) -> Transitions:
         layout = parse(self.layout)
         states = np.arange(layout.grid.n)
-        outcome = np.eye(len(states))[self._landing()[layout.entered]]  # [S, move, S']
-        moves = (1 - self.slip) * np.eye(4) + self.slip / 4  # [action, move]
-        transitions = np.einsum("am,smt->sat", moves, outcome)
-        paid = np.einsum("am,smt,sm->sat", moves, outcome, self._pay(np)[layout.entered])
-        start = np.isin(states, layout.starts) / len(layout.starts)
-        rewards = paid / np.where(transitions > 0, transitions, 1)
-        observations = np.asarray(layout.grid.observe(states))
-        return Tables(transitions, rewards, start, layout.terminal, observations)
+        chances = (1 - self.slip) * np.eye(4) + self.slip / 4  # [action, move]
+        state, action, move = np.nonzero(np.broadcast_to(chances, (len(states), 4, 4)))
+        entered = layout.entered[state, move]
+        return Transitions(
+            state,
+            action,
+            after=self._landing()[entered],
+            probability=chances[action, move],
+            reward=np.asarray(self._pay(np))[entered],
+            actions=4,
+            start=np.isin(states, layout.starts) / len(layout.starts),
+            terminal=layout.terminal,
+            observations=np.asarray(layout.grid.observe(states)),
+        )
 
     def _landing(self) -> Int[np.ndarray, "S"]:
         layout = parse(self.layout)

@@ -2,12 +2,13 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
-from jaxrl_course.envs.finite import Tables, tables_of
+from jaxrl_course.envs.finite import Tables, Transitions, tables_of, transitions_of
 from jaxrl_course.envs.task import step_shapes
 from jaxrl_course.envs.wrappers import Wrapper
 from jaxrl_course.errors import InputError
@@ -62,10 +63,20 @@ class PotentialShaping(Wrapper):
     def tables(self) -> Tables:
         """The inner task's tables, with the shaped rewards."""
         tables = tables_of(self.task)
-        potential = np.where(tables.terminal, 0.0, [self._at(obs) for obs in tables.observations])
+        potential = self._of_states(tables)
         return tables._replace(
             rewards=tables.rewards + self.gamma * potential - potential[:, None, None]
         )
+
+    def _transitions(self) -> Transitions:
+        inner = transitions_of(self.task)
+        potential = self._of_states(inner)
+        extra = self.gamma * potential[inner.after] - potential[inner.state]
+        return inner._replace(reward=inner.reward + extra)
+
+    def _of_states(self, finite: Tables | Transitions) -> Float[np.ndarray, "S"]:
+        potential = np.asarray(jax.vmap(self._at)(finite.observations), float)
+        return np.where(finite.terminal, 0.0, potential)
 
 
 class Bonus(Wrapper):
@@ -102,13 +113,20 @@ class Bonus(Wrapper):
 
     def tables(self) -> Tables:
         """The inner task's tables with the bonus, if it is repeatable and paid on a state."""
+        tables = tables_of(self.task)
+        return tables._replace(rewards=tables.rewards + self._on_entering(len(tables.start)))
+
+    def _transitions(self) -> Transitions:
+        inner = transitions_of(self.task)
+        bonus = self._on_entering(len(inner.start))
+        return inner._replace(reward=inner.reward + bonus[inner.after])
+
+    def _on_entering(self, states: int) -> Float[np.ndarray, "S"]:
         if not self.repeatable or isinstance(self.on, str):
             raise InputError(
                 "Only a repeatable bonus on a state has tables: others depend on more."
             )
-        tables = tables_of(self.task)
-        bonus = self.amount * (np.arange(len(tables.start)) == self.on)
-        return tables._replace(rewards=tables.rewards + bonus)
+        return self.amount * (np.arange(states) == self.on)
 
 
 def _states(task: Wrapper) -> int:

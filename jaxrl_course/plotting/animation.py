@@ -14,8 +14,10 @@ from jaxrl_course.envs.gridworld import GridWorld, parse
 from jaxrl_course.envs.wrappers import StackObservations, Wrapper, unwrapped
 from jaxrl_course.errors import InputError
 from jaxrl_course.networks.modules import is_image
+from jaxrl_course.node import check_type
 from jaxrl_course.plotting.grids import COLOURS
 from jaxrl_course.policy import Policy
+from jaxrl_course.registry import make
 from jaxrl_course.rollout.collect import collect
 
 SIZE, MOST_FRAMES = 320, 1000
@@ -121,6 +123,8 @@ def render(policy: Policy, task: Any, path: str | os.PathLike[str], seed: int = 
     """Write one deterministic episode as a GIF of up to 1,000 frames, and return its return."""
     if isinstance(path, str | os.PathLike):
         _check_replaceable(Path(path))
+    check_type("policy", policy, Policy, "an rl.Policy, such as result.policy() returns")
+    task = make(task)
     inner = unwrapped(task)
     paint = _painter(inner)
     played = collect(

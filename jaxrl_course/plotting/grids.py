@@ -6,17 +6,20 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from jaxrl_course import planning
+from jaxrl_course.envs.finite import transitions_of
 from jaxrl_course.envs.gridworld import MOVES, GridWorld, parse
 from jaxrl_course.envs.wrappers import unwrapped
 from jaxrl_course.errors import InputError
 from jaxrl_course.plotting.style import panels
 from jaxrl_course.policy import Policy
+from jaxrl_course.registry import make
 
 COLOURS = {"#": "#3b3b3b", "G": "#8fd19e", "T": "#f1948a", "C": "#f1948a"}
 
 
 def gridworld(task: Any, policy: Any = None, gamma: float = 0.95, *, ax: Any = None) -> Figure:
     """Arrows over exact values: for a `Policy`, an action for each cell, or else the optimum."""
+    task = make(task)
     world = unwrapped(task)
     if not isinstance(world, GridWorld):
         raise InputError(f"task must be a gridworld, got {task.name}.")
@@ -24,7 +27,7 @@ def gridworld(task: Any, policy: Any = None, gamma: float = 0.95, *, ax: Any = N
     if policy is None:
         policy = planning.value_iteration(task, gamma, horizon).actions
     actions = np.asarray(
-        policy.act(task.tables().observations) if isinstance(policy, Policy) else policy
+        policy.act(transitions_of(task).observations) if isinstance(policy, Policy) else policy
     )
     values = planning.policy_evaluation(task, actions, gamma, horizon).values
     shape, special = (layout.grid.rows, layout.grid.columns), np.isin(layout.cells, list(COLOURS))

@@ -8,14 +8,23 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 from scipy.special import softmax
 
+from jaxrl_course.envs.task import Task
 from jaxrl_course.envs.tokens import Sequences, Tokens
 from jaxrl_course.errors import InputError
 from jaxrl_course.node import POSITIVE, checked
 from jaxrl_course.ops.heads import Categorical
 from jaxrl_course.policy import Policy
+from jaxrl_course.registry import make
 from jaxrl_course.types import REFERENCE_LOGITS, Key
 
 MOST_SEQUENCES = 200_000
+
+
+def _tokens(task: Task | str) -> Tokens:
+    made = make(task)
+    if not isinstance(made, Tokens):
+        raise InputError(f"task must be a Tokens-v0 with no wrapper, got {type(made).__name__}.")
+    return made
 
 
 def log_probability(
@@ -38,10 +47,14 @@ def draw_comparisons(task: Tokens, key: Key, count: int) -> tuple[Sequences, Seq
     return jnp.where(first_wins, pair[0], pair[1]), jnp.where(first_wins, pair[1], pair[0])
 
 
-def sample_comparisons(task: Tokens, count: int, seed: int = 0) -> tuple[np.ndarray, np.ndarray]:
+def sample_comparisons(
+    task: Task | str, count: int, seed: int = 0
+) -> tuple[np.ndarray, np.ndarray]:
     """Synthetic (chosen, rejected) sequences from the reference, labelled by Bradley-Terry."""
     draw = jax.jit(draw_comparisons, static_argnums=2)
-    chosen, rejected = draw(task, jax.random.key(seed), checked("count", count, "int", POSITIVE))
+    chosen, rejected = draw(
+        _tokens(task), jax.random.key(seed), checked("count", count, "int", POSITIVE)
+    )
     return np.asarray(chosen), np.asarray(rejected)
 
 
@@ -55,24 +68,27 @@ def _every_sequence(task: Tokens) -> Int[Array, "sequences length"]:
 
 
 def sequence_probabilities(
-    task: Tokens, policy: Policy | None = None
+    task: Task | str, policy: Policy | None = None
 ) -> Float[np.ndarray, "sequences"]:
     """The probability of every sequence, in counting order, under a policy or the reference."""
+    task = _tokens(task)
     return softmax(np.asarray(jax.jit(log_probability)(task, policy, _every_sequence(task)), float))
 
 
-def optimal_probabilities(task: Tokens, kl_coef: float) -> Float[np.ndarray, "sequences"]:
+def optimal_probabilities(task: Task | str, kl_coef: float) -> Float[np.ndarray, "sequences"]:
     """What RLHF and DPO aim at: the reference times exp(reward / kl_coef), normalised."""
+    task = _tokens(task)
     reward = np.asarray(task.reward(_every_sequence(task)), float)
     kl_coef = checked("kl_coef", kl_coef, "float", POSITIVE)
     return softmax(np.log(sequence_probabilities(task)) + reward / kl_coef)
 
 
-def measure_policy(task: Tokens, policy: Any) -> dict[str, float]:
+def measure_policy(task: Task | str, policy: Any) -> dict[str, float]:
     """The exact `kl` from the reference, and the gains in `true_reward` and `learned_reward`.
 
     `policy` is a Policy, or the probability of every sequence.
     """
+    task = _tokens(task)
     probs = (
         sequence_probabilities(task, policy) if isinstance(policy, Policy) else np.asarray(policy)
     )

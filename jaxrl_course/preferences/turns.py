@@ -10,6 +10,7 @@ from jaxrl_course.envs.task import Task
 from jaxrl_course.errors import InputError
 from jaxrl_course.ops.trees import cast_like, select, take
 from jaxrl_course.policy import Policy, typed_key
+from jaxrl_course.registry import make
 from jaxrl_course.rollout.episodes import episode_keys, play, task_keys
 from jaxrl_course.rollout.lanes import RETURN, Lanes, start_lanes, step_lanes
 from jaxrl_course.types import Key, Tree
@@ -25,7 +26,7 @@ def _snapshot(task: Task, policy: Policy, state: Tree, obs: Tree, time: int, cou
 
 
 def branch(
-    task: Task,
+    task: Task | str,
     policy: Policy,
     state: Tree,
     obs: Tree,
@@ -40,7 +41,7 @@ def branch(
     `state` and `obs` are as `reset` or `step` gave them, `time` steps into the episode. Column j
     uses the same random numbers in every row, so differences between rows have little noise.
     """
-    keys = episode_keys(typed_key(key), continuations)[1]
+    task, keys = make(task), episode_keys(typed_key(key), continuations)[1]
     lanes = _snapshot(task, policy, state, obs, time, continuations)
 
     def continue_with(action: Array) -> Float[Array, "continuations"]:
@@ -53,13 +54,13 @@ def branch(
 
 
 def action_probability(
-    task: Task, policy: Policy, state: Tree, obs: Tree, spellings: Sequence[Sequence[int]]
+    task: Task | str, policy: Policy, state: Tree, obs: Tree, spellings: Sequence[Sequence[int]]
 ) -> float:
     """The chance that the policy's next tokens are any of `spellings`, which mean one action."""
     spellings = list({tuple(map(int, tokens)) for tokens in spellings})
     if any(a != b and a == b[: len(a)] for a in spellings for b in spellings):
         raise InputError("spellings must not begin with one another, or they would count twice.")
-    total = 0.0
+    task, total = make(task), 0.0
     for tokens in spellings:
         lanes, probability = _snapshot(task, policy, state, obs, 0, 1), 1.0
         for token in tokens:
