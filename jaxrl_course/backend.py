@@ -1,17 +1,19 @@
 """The one place that touches JAX's global settings."""
 
 import contextlib
+import math
 import os
 from pathlib import Path
 
 import jax
 
+from jaxrl_course import container
+
 
 def cpu_cores() -> int:
-    """The cores this process may run on."""
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+    """The cores this process may run on, or as many as its container's quota keeps busy."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return math.ceil(min(cores or 1, container.cpu_quota()))
 
 
 def use_every_core() -> None:

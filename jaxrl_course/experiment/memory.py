@@ -1,14 +1,12 @@
 """Estimate memory before allocating it, and cut an experiment into waves that fit."""
 
-import contextlib
 import math
-from pathlib import Path
 from typing import NamedTuple
 
 import jax
 import psutil
 
-from jaxrl_course import loop
+from jaxrl_course import container, loop
 from jaxrl_course.agent import Agent
 from jaxrl_course.envs.task import Task, step_shapes
 from jaxrl_course.errors import InputError
@@ -40,12 +38,10 @@ def vectorizes(agent: Agent) -> bool:
 
 def host_memory() -> int:
     """What this process can still allocate, within its own and its container's limits."""
-    limits, process = [psutil.virtual_memory().available], psutil.Process()
-    with contextlib.suppress(OSError, ValueError):
-        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    limits, process = [psutil.virtual_memory().available, container.free_memory()], psutil.Process()
     if hasattr(psutil, "RLIMIT_AS") and (cap := process.rlimit(psutil.RLIMIT_AS)[0]) >= 0:
         limits.append(cap - process.memory_info().vms)
-    return min(limits)
+    return int(min(limits))
 
 
 def _work(agent: Agent, task: Task, eval_episodes: int) -> int:
