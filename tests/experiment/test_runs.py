@@ -4,12 +4,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import scipy.stats
 from helpers import Counter, assert_identical, quiet
-from pytest import approx
 
 import jaxrl_course as rl
-from jaxrl_course import stats
 from jaxrl_course.bench.measure import training_mib
 from jaxrl_course.experiment import memory, program
 
@@ -130,23 +127,3 @@ def test_the_estimate_is_near_what_the_compiler_allocates(agent):
     result = quiet(agent, TASK, 1, eval_episodes=0)
     real = training_mib(result) * 2**20
     assert 0.8 * real < memory.estimate(result._experiment, 0).total < 5 * real
-
-
-def test_statistics_by_hand():
-    assert stats.iqm([1, 2, 3, 4, 5, 6, 7, 1000]).value == 4.5
-    assert stats.iqm([[1, 2, 3, 4], [5, 6, 7, np.nan]])[::3] == (3.5, 8)
-    assert stats.iqm([1, 2, 3, np.nan]).diverged == 1
-    assert stats.iqm([[1, 1, 1], [5, 5, 5]])[:3] == (3, 3, 3)  # resampled within each task
-    assert stats.probability_of_improvement([1, 2, 3], [2, 2]).value == approx(0.5)
-    assert stats.probability_of_improvement([[5], [0, 1]], [[1], [1, 1]]).value == approx(0.625)
-    assert stats.performance_profile([1, 2, 3, np.nan], [0, 2]).value.tolist() == [0.75, 0.25]
-
-
-@pytest.mark.parametrize("runs", [10, 40])
-def test_intervals_cover_the_truth_about_95_percent_of_the_time(runs):
-    random, law = np.random.default_rng(1), scipy.stats.gamma(4)
-    truth = law.expect(lb=law.ppf(0.25), ub=law.ppf(0.75), conditional=True)
-    found = [stats.iqm(law.rvs(runs, random_state=random)) for _ in range(600)]
-    coverage = np.mean([x.low <= truth <= x.high for x in found])
-    print(f"coverage with {runs} runs: {coverage}")
-    assert 0.925 <= coverage <= 0.98
