@@ -11,15 +11,20 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxrl_course.errors import InputError
+from jaxrl_course.node import numbers
 
 __all__ = ["Estimate", "iqm", "mean", "performance_profile", "probability_of_improvement"]
 
 RESAMPLES = 2000
+# A resample never leaves the range of the runs, and the range of n runs misses the median with
+# chance 2^(1 - n). Below five runs that is far more than 5%.
+FEWEST_RUNS = 5
+TOO_FEW = "too few runs for an interval"
 Samples = list[Float[np.ndarray, "... runs"]]
 
 
 class Estimate(NamedTuple):
-    """A value, its confidence interval, and the number of runs behind it."""
+    """A value, its confidence interval (NaN if the runs are too few), and the runs behind it."""
 
     value: Any
     low: Any
@@ -31,7 +36,8 @@ class Estimate(NamedTuple):
         if np.ndim(self.value):
             return repr(self)
         diverged = f", {self.diverged} diverged" if self.diverged else ""
-        return f"{self.value:.4g} [{self.low:.4g}, {self.high:.4g}] ({self.runs} runs{diverged})"
+        interval = TOO_FEW if np.isnan(self.low) else f"{self.low:.4g}, {self.high:.4g}"
+        return f"{self.value:.4g} [{interval}] ({self.runs} runs{diverged})"
 
 
 def iqm(scores: Any, confidence: float = 0.95) -> Estimate:
@@ -66,7 +72,11 @@ def probability_of_improvement(scores: Any, baseline: Any, confidence: float = 0
     def statistic(both: Samples) -> np.ndarray:
         return np.mean(list(map(wins, both[: len(ours)], both[len(ours) :])), 0)
 
-    return _bootstrap(statistic, ours + theirs, confidence)
+    # Between equals, n runs against m vary a little less than this many tosses of a coin.
+    tosses = [
+        3 * len(x) * len(y) / (len(x) + len(y) + 2) for x, y in zip(ours, theirs, strict=True)
+    ]
+    return _as_a_share(_bootstrap(statistic, ours + theirs, confidence), tosses, confidence)
 
 
 def performance_profile(
@@ -78,12 +88,32 @@ def performance_profile(
         shares = [np.stack([(x > level).mean(-1) for level in thresholds], -1) for x in tasks]
         return np.mean(shares, 0)
 
-    return _bootstrap(statistic, _tasks(scores), confidence)
+    tasks = _tasks(scores)
+    return _as_a_share(_bootstrap(statistic, tasks, confidence), list(map(len, tasks)), confidence)
+
+
+def _as_a_share(estimate: Estimate, trials: Sequence[float], confidence: float) -> Estimate:
+    """Widen an interval to hold Wilson's. When all runs agree, a bootstrap alone is certain."""
+    from scipy.special import ndtri
+
+    share, count = estimate.value, len(trials) ** 2 / sum(1 / n for n in trials)
+    pull = ndtri((1 + confidence) / 2) ** 2 / count
+    middle = (share + pull / 2) / (1 + pull)
+    half = np.sqrt(pull * share * (1 - share) + pull**2 / 4) / (1 + pull)
+    low, high = np.minimum(estimate.low, middle - half), np.maximum(estimate.high, middle + half)
+    return estimate._replace(low=_plain(low.clip(0, 1)), high=_plain(high.clip(0, 1)))
+
+
+def _plain(x: Any) -> Any:
+    return float(x) if np.ndim(x) == 0 else x
 
 
 def _tasks(scores: Any) -> Samples:
+    if not hasattr(scores, "__len__"):
+        kind = type(scores).__name__
+        raise InputError(f"scores must be numbers, such as result.returns, not a {kind}.")
     nested = len(scores) > 0 and np.ndim(next(iter(scores))) > 0
-    tasks = [np.asarray(x, float) for x in (scores if nested else [scores])]
+    tasks = [numbers("scores", x) for x in (scores if nested else [scores])]
     if any(x.ndim != 1 or not x.size for x in tasks):
         raise InputError("scores must be a list of runs, or one for each task, and none empty.")
     return [np.where(np.isfinite(x), x, -np.inf) for x in tasks]
@@ -95,17 +125,20 @@ def _bootstrap(statistic: Callable[[Samples], Any], tasks: Samples, confidence: 
     if not 0 < confidence < 1:
         raise InputError(f"confidence must be between 0 and 1, got {confidence}.")
     value, sizes = statistic(tasks), [len(x) for x in tasks]
-    low = high = np.full(np.shape(value), np.nan)  # One run says nothing about the spread.
-    if (freedom := sum(sizes) - len(sizes)) > 0:
+    low = high = np.full(np.shape(value), np.nan)
+    if (freedom := sum(sizes) - len(sizes)) >= FEWEST_RUNS - 1:
         random, block = np.random.default_rng(0), int(np.clip(2**22 // sum(sizes), 1, RESAMPLES))
-        draws = [
-            statistic([random.choice(x, (block, len(x))) for x in tasks])
-            for _ in range(-(-RESAMPLES // block))
-        ]
+        draws = np.concatenate(
+            [
+                statistic([random.choice(x, (block, len(x))) for x in tasks])
+                for _ in range(-(-RESAMPLES // block))
+            ]
+        )
         # Plain percentiles are too narrow for few runs. Widen them as Student's t widens a normal.
-        tail = ndtr(np.sqrt(sum(sizes) / freedom) * stdtrit(freedom, (1 - confidence) / 2))
-        low, high = np.quantile(np.concatenate(draws), [tail, 1 - tail], axis=0, method="nearest")
-    numbers = [float(x) if np.ndim(x) == 0 else x for x in (value, low, high)]
-    return Estimate(
-        numbers[0], numbers[1], numbers[2], sum(sizes), int(sum(np.isinf(x).sum() for x in tasks))
-    )
+        deviations = np.sqrt(sum(sizes) / freedom) * stdtrit(freedom, (1 + confidence) / 2)
+        low, high = np.quantile(draws, ndtr([-deviations, deviations]), axis=0, method="nearest")
+        if min(sizes) < FEWEST_RUNS and np.isfinite(draws).all():  # Even their range is too narrow.
+            reach = deviations * draws.std(0)
+            low, high = np.minimum(low, value - reach), np.maximum(high, value + reach)
+    diverged = int(sum(np.isinf(x).sum() for x in tasks))
+    return Estimate(_plain(value), _plain(low), _plain(high), sum(sizes), diverged)

@@ -93,7 +93,7 @@ class Result:
     def summary(self) -> "pd.DataFrame":
         """One row for each sweep setting: the interquartile mean return and its 95% interval.
 
-        A diverged run counts as worse than every other.
+        A diverged run counts as worse than every other. With under five runs the interval is NaN.
         """
         import pandas as pd
 
@@ -115,7 +115,11 @@ class Result:
         return pd.DataFrame(rows)
 
     def best(self) -> dict[str, Any]:
-        """The swept values with the highest interquartile mean return."""
+        """The swept values with the highest interquartile mean return.
+
+        The winner's own score is too high, since luck helped it win. Train it on fresh seeds for a
+        figure to report.
+        """
         table = self.summary()
         if "iqm" not in table:
             raise InputError("No run has been evaluated, so no setting is best.")
@@ -175,14 +179,24 @@ class Result:
         return labelled
 
     def __repr__(self) -> str:
-        table = self.summary().to_string(index=False, float_format="{:.4g}".format)
-        return f"{self._title()}\n{table}"
+        table, note = self._shown()
+        text = table.to_string(index=False, float_format="{:.4g}".format)
+        return f"{self._title()}\n{text}\n{note}".rstrip()
 
     def _repr_html_(self) -> str:
         import html
 
-        table = self.summary().to_html(index=False, float_format="{:.4g}".format)
-        return f"<p>{html.escape(self._title())}</p>{table}"
+        table, note = self._shown()
+        text = table.to_html(index=False, float_format="{:.4g}".format)
+        return f"<p>{html.escape(self._title())}</p>{text}" + f"<p>{note}</p>" * bool(note)
+
+    def _shown(self) -> tuple["pd.DataFrame", str]:
+        """The summary, with a note in place of intervals that are missing."""
+        table = self.summary()
+        if "iqm" not in table or len(self._experiment.seeds) >= stats.FEWEST_RUNS:
+            return table, ""
+        note = f"Too few seeds for an interval: it takes {stats.FEWEST_RUNS}."
+        return table.drop(columns=["low", "high"]), note
 
     def _title(self) -> str:
         agent, task = type(self._experiment.agent).__name__, self._experiment.task.name
