@@ -1,30 +1,28 @@
 """Several results side by side."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from jaxrl_course import stats
-from jaxrl_course.errors import InputError
 from jaxrl_course.experiment.result import Result
+from jaxrl_course.named import by_name, check_evaluated
 
 if TYPE_CHECKING:
     import pandas as pd
 
 
-def compare(results: Mapping[str, Result]) -> "pd.DataFrame":
+def compare(results: Mapping[str, Result] | Sequence[Result] | Result) -> "pd.DataFrame":
     """One row for each named result and sweep setting, with 95% bootstrap intervals.
 
     `iqm` is the interquartile mean return. `beats_baseline` is the probability that a run beats
     a run of the first row on the same task. A diverged run counts as worse than every other.
+    An interval is NaN if its runs are too few. Results in a list are named by their agents.
     """
     import pandas as pd
 
     rows, baselines = [], {}
-    for name, result in results.items():
-        if np.isnan(result.returns[~result.diverged]).any():
-            raise InputError(f"{name} has runs with no evaluation. If it is unfinished, resume it.")
+    for name, result in by_name(results).items():
+        check_evaluated(result, name)
         for label, runs in result.runs_by_setting(name).items():
             scores, task = result.returns[runs], result.task(runs[0]).name
             iqm = stats.iqm(scores)

@@ -4,8 +4,10 @@ from typing import Any
 
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
+from scipy.special import stdtrit
 
 from jaxrl_course.errors import InputError
+from jaxrl_course.named import only
 from jaxrl_course.node import unknown
 from jaxrl_course.plotting.style import axes, legend, panels, plain, series
 
@@ -22,15 +24,17 @@ _PPO_METRICS = (
 def learning_curves(
     results: Any, metric: str = "episode_return", *, average: str = "median", ax: Any = None
 ) -> Figure:
-    """A metric for one `Result` or a dictionary of them, one line for each sweep setting.
+    """A metric for one `Result` or several, one line for each sweep setting.
 
     The `average` over runs is the median, in a band between the quartiles, or the mean, in its
     95% interval. A run that diverged is drawn until it did, and counted in the legend.
+    Of more than ten lines, the five with the best final returns are named, and the rest are grey.
     """
     if average not in ("median", "mean"):
         raise InputError(f"average must be median or mean, got {average!r}.")
-    ax = axes(ax)
-    for label, result, runs in series(results):
+    lines, ax = series(results), axes(ax)
+    for drawn in lines:
+        result, runs, style = drawn
         rows = result.curves[result.curves["run"].between(runs[0], runs[-1])]
         name = f"metric.{metric}" if metric in result.swept else metric
         if name not in rows:
@@ -40,12 +44,10 @@ def learning_curves(
         if average == "median":
             middle, low, high = values.median(), values.quantile(0.25), values.quantile(0.75)
         else:
-            middle = values.mean()
-            low, high = middle - 1.96 * values.sem(), middle + 1.96 * values.sem()
-        (line,) = ax.plot(
-            middle.index, middle, label=label, marker="o" if len(middle) == 1 else None
-        )
-        ax.fill_between(middle.index, low, high, color=line.get_color(), alpha=0.2, linewidth=0)
+            middle, half = values.mean(), stdtrit(values.count() - 1, 0.975) * values.sem()
+            low, high = middle - half, middle + half
+        (line,) = ax.plot(middle.index, middle, marker="o" if len(middle) == 1 else None, **style)
+        ax.fill_between(middle.index, low, high, **drawn.band(line))
     band = "median and quartiles" if average == "median" else "mean and 95% interval"
     ax.set(xlabel="steps", ylabel=plain(metric.replace("_", " ")))
     ax.set_title(f"{band} over runs", loc="right", fontsize="small", color="0.4")
@@ -59,6 +61,7 @@ def diagnostics(result: Any) -> Figure:
 
     For another agent it shows the first six metrics that it reports.
     """
+    result = only(result)
     columns = list(result.curves.columns)
     own = [name.removeprefix("metric.") for name in columns[columns.index("step") + 1 :]]
     names = sorted(own, key=lambda name: (*_PPO_METRICS, name).index(name))[:6]

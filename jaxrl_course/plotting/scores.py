@@ -8,29 +8,33 @@ from matplotlib.figure import Figure
 
 from jaxrl_course import stats
 from jaxrl_course.errors import InputError
-from jaxrl_course.plotting.style import axes, legend, plain, series
+from jaxrl_course.named import by_name, check_evaluated, only
+from jaxrl_course.plotting.style import axes, legend, plain, series, short
 
 
 def sweep_heatmap(result: Any, *, ax: Any = None) -> Figure:
     """The interquartile mean return of each point in a sweep over one or two settings."""
+    result = only(result)
     names = result.swept
     if len(names) not in (1, 2):
         raise InputError(f"A heat map needs a sweep over one or two settings, got {len(names)}.")
-    table, ax = result.summary(), axes(ax)
-    ticks = [list(dict.fromkeys(map(plain, table[name]))) for name in names]
+    table = result.summary()
+    if "iqm" not in table:
+        check_evaluated(result, "The sweep")
+    ax, ticks = axes(ax), [[plain(short(x)) for x in table[name].unique()] for name in names]
     scores = table["iqm"].to_numpy(float).reshape(-1, len(ticks[-1]))
     image = ax.imshow(np.ma.masked_invalid(scores), aspect="auto", origin="lower")
-    for ((row, column), score), diverged in zip(
-        np.ndenumerate(scores), table["diverged"], strict=True
-    ):
+    size = min(10, 70 / len(ticks[-1]))  # points, so that the numbers fit their cells
+    cells = zip(np.ndenumerate(scores), table["diverged"], strict=True)
+    for ((row, column), score), diverged in cells if size >= 4 else ():
         text = f"{score:.4g}" * bool(np.isfinite(score)) + f"\n{diverged} diverged" * bool(diverged)
-        dark = np.isfinite(score) and image.norm(score) < 0.6
-        ax.text(
-            column, row, text.strip(), ha="center", va="center", color="white" if dark else "black"
-        )
-    ax.set(xticks=range(len(ticks[-1])), xticklabels=ticks[-1], xlabel=plain(names[-1]), yticks=[])
-    if len(names) == 2:
-        ax.set(yticks=range(len(ticks[0])), yticklabels=ticks[0], ylabel=plain(names[0]))
+        colour = "white" if np.isfinite(score) and image.norm(score) < 0.6 else "black"
+        ax.text(column, row, text.strip(), ha="center", va="center", color=colour, size=size)
+    ax.set_yticks([])
+    for axis, name, labels in zip((ax.xaxis, ax.yaxis), names[::-1], ticks[::-1], strict=False):
+        every = -(-len(labels) // 10)
+        axis.set_ticks(range(0, len(labels), every), labels[::every])
+        axis.set_label_text(plain(name))
     ax.grid(False)
     ax.figure.colorbar(image, ax=ax, label="interquartile mean return")
     return ax.figure
@@ -38,28 +42,19 @@ def sweep_heatmap(result: Any, *, ax: Any = None) -> Figure:
 
 def performance_profiles(results: Any, *, ax: Any = None) -> Figure:
     """For each return, the share of runs above it, in a 95% bootstrap band."""
-    ax, scores = (
-        axes(ax),
-        [(label, result.returns[runs]) for label, result, runs in series(results)],
-    )
-    every = np.concatenate([x for _, x in scores])
+    for name, result in by_name(results).items():
+        check_evaluated(result, name)
+    lines, ax = series(results), axes(ax)
+    every = np.concatenate([result.returns[runs] for result, runs, _ in lines])
     low, high = (
         np.percentile(every[np.isfinite(every)], [0, 100]) if np.isfinite(every).any() else (0, 1)
     )
     margin = 0.03 * (high - low) or 1.0
     levels = np.linspace(low - margin, high + margin, 120)
-    for label, returns in scores:
-        profile = stats.performance_profile(returns, levels.tolist())
-        (line,) = ax.step(levels, profile.value, label=label, where="mid")
-        ax.fill_between(
-            levels,
-            profile.low,
-            profile.high,
-            step="mid",
-            color=line.get_color(),
-            alpha=0.2,
-            linewidth=0,
-        )
+    for drawn in lines:
+        profile = stats.performance_profile(drawn.result.returns[drawn.runs], levels.tolist())
+        (line,) = ax.step(levels, profile.value, where="mid", **drawn.style)
+        ax.fill_between(levels, profile.low, profile.high, step="mid", **drawn.band(line))
     ax.set(xlabel="final return", ylabel="share of runs above it", ylim=(-0.02, 1.02))
     legend(ax)
     return ax.figure
