@@ -1,6 +1,7 @@
 """What the methods that learn from replay share: step once, store, then update."""
 
 import warnings
+from fractions import Fraction
 from typing import Any
 
 import jax
@@ -12,7 +13,7 @@ from jaxrl_course.agent import Clock, State
 from jaxrl_course.agents.deep import OnlineAgent
 from jaxrl_course.envs.task import Task
 from jaxrl_course.errors import InputError
-from jaxrl_course.node import FRACTION, NON_NEGATIVE, POSITIVE, setting
+from jaxrl_course.node import FRACTION, NON_NEGATIVE, POSITIVE, Rule, setting
 from jaxrl_course.ops.heads import Gaussian, WarmUp
 from jaxrl_course.ops.random import fan_out, nth
 from jaxrl_course.ops.trees import cast_like, take
@@ -21,6 +22,17 @@ from jaxrl_course.replay import Batch, Replay
 from jaxrl_course.rollout.lanes import step_lanes
 from jaxrl_course.spaces import Box
 from jaxrl_course.types import Key, Mean, Metrics, Tree
+
+_LONGEST_CYCLE = 10_000  # steps
+_RATE = Rule(lambda x: 1 / _LONGEST_CYCLE <= x < 2**31, "at least 0.0001, and below 2**31")
+
+
+def updates_due(rate: float, iteration: Int[Array, ""]) -> Int[Array, ""] | int:
+    """How many updates follow this step, so that they average `rate`."""
+    fraction = Fraction(rate).limit_denominator(_LONGEST_CYCLE)
+    cycle = fraction.denominator
+    whole, rest = divmod(fraction.numerator, cycle)
+    return whole + ((iteration % cycle + 1) * rest % cycle < rest) if rest else whole
 
 
 def batch_size(default: int) -> Any:
@@ -41,7 +53,9 @@ class OffPolicy(OnlineAgent):
     """An agent with a replay buffer. A method gives `update`, or the whole of `learn`."""
 
     batch_size: int = batch_size(128)
-    updates_per_step: int = setting(2, "Updates after each step of all environments.", POSITIVE)
+    updates_per_step: float = setting(
+        2, "Updates for each step of all environments; 0.25 is one in four.", _RATE, static=True
+    )
     buffer_size: int = setting(51_200, "Transitions that each run keeps.", POSITIVE)
     warmup_steps: int = setting(1_024, "Random transitions before learning.", NON_NEGATIVE)
     n_steps: int = setting(1, "Rewards summed before bootstrapping.", POSITIVE)
@@ -49,6 +63,8 @@ class OffPolicy(OnlineAgent):
     activation: str = "relu"
 
     def validate(self) -> None:
+        if self.updates_per_step % 1 == 0:
+            vars(self)["updates_per_step"] = int(self.updates_per_step)
         for name in ("batch_size", "num_envs"):
             if self.buffer_size < getattr(self, name):
                 raise InputError(
@@ -129,7 +145,8 @@ class OffPolicy(OnlineAgent):
         zero = jnp.zeros((), jnp.int32)
         shapes = learn.eval_shape(state, zero)[1]
         totals = jax.tree.map(lambda x: jnp.zeros((), x.dtype), shapes)
-        updates = jnp.where(clock.iteration + 1 >= warmup, self.updates_per_step, 0)
+        due = updates_due(self.updates_per_step, clock.iteration)
+        updates = jnp.where(clock.iteration + 1 >= warmup, due, 0)
         state, totals = jax.lax.fori_loop(zero, updates.astype(jnp.int32), repeat, (state, totals))
         metrics |= {
             name: x if isinstance(x, Mean) else Mean(x, updates) for name, x in totals.items()

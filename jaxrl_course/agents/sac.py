@@ -68,7 +68,7 @@ class SAC(OffPolicy):
     initial_temperature: float = setting(0.2, "First weight of the entropy.", POSITIVE)
     target_entropy: float = setting(-1.0, "For each dimension of a continuous action.")
     target_entropy_share: float = setting(0.3, "Of the largest entropy, if discrete.", UNIT)
-    updates_per_step: int = 4
+    updates_per_step: float = 4
     learning_rate: float = 2e-3
 
     def policy(self, task: Task, state: State) -> Policy:
