@@ -29,6 +29,7 @@ NON_NEGATIVE = Rule(lambda x: x >= 0, "0 or more")
 UNIT = Rule(lambda x: 0 <= x <= 1, "between 0 and 1")
 FRACTION = Rule(lambda x: 0 < x <= 1, "greater than 0 and at most 1")
 INT32 = Rule(lambda x: -(2**31) <= x < 2**31, "below 2**31 in size")
+COUNT = Rule(lambda x: 0 < x < 2**31, "greater than 0 and below 2**31")  # JAX counts in 32 bits.
 
 
 def one_of(*choices: str) -> Rule:

@@ -9,7 +9,7 @@ from jaxrl_course.agent import State
 from jaxrl_course.agents.deep import OnlineAgent
 from jaxrl_course.envs.task import Task
 from jaxrl_course.networks.network import Neural
-from jaxrl_course.node import NON_NEGATIVE, POSITIVE, UNIT, setting
+from jaxrl_course.node import COUNT, NON_NEGATIVE, POSITIVE, UNIT, setting
 from jaxrl_course.ops.returns import gae
 from jaxrl_course.policy import Policy
 from jaxrl_course.types import Key, Transition, Tree
@@ -36,7 +36,7 @@ def trace_lambda(default: float) -> Any:
 
 
 def epochs(default: int) -> Any:
-    return setting(default, "Passes over each rollout.", POSITIVE)
+    return setting(default, "Passes over each rollout.", COUNT)
 
 
 def minibatches(default: int) -> Any:

@@ -14,7 +14,7 @@ from jaxrl_course.agents.off_policy import OffPolicy, tau
 from jaxrl_course.envs.task import Task
 from jaxrl_course.errors import InputError
 from jaxrl_course.networks.network import Network, Neural
-from jaxrl_course.node import POSITIVE, UNIT, Rule, one_of, setting
+from jaxrl_course.node import COUNT, POSITIVE, UNIT, Rule, one_of, setting
 from jaxrl_course.ops import distributional
 from jaxrl_course.ops.heads import EpsilonGreedy, HeldEpsilonGreedy
 from jaxrl_course.ops.losses import pick, polyak
@@ -43,7 +43,7 @@ class ActionValues(Network):
 class DQN(OffPolicy, Exploring):
     """Deep Q-learning. Double, dueling, n-step, prioritised and distributional combine freely."""
 
-    exploration_hold: int = setting(1, "Steps for which a random action is kept.", POSITIVE)
+    exploration_hold: int = setting(1, "Steps for which a random action is kept.", COUNT)
     target_period: int = setting(256, "Environment steps between target updates.", POSITIVE)
     tau: float = tau(1.0)
     double: bool = setting(True, "The online network picks the target's action.")

@@ -10,7 +10,7 @@ from jaxrl_course.agent import Clock, State
 from jaxrl_course.agents.critics import init_critics, q_values
 from jaxrl_course.agents.off_policy import OffPolicy, tau
 from jaxrl_course.envs.task import Task
-from jaxrl_course.node import NON_NEGATIVE, POSITIVE, setting
+from jaxrl_course.node import COUNT, NON_NEGATIVE, setting
 from jaxrl_course.ops import heads, optimizer, random
 from jaxrl_course.ops.losses import polyak
 from jaxrl_course.ops.returns import td_target
@@ -27,9 +27,9 @@ class TD3(OffPolicy):
     exploration_noise: float = setting(0.2, "Standard deviation when acting.", NON_NEGATIVE)
     target_noise: float = setting(0.2, "Standard deviation of the target's action.", NON_NEGATIVE)
     target_noise_clip: float = setting(0.5, "Largest size of that noise.", NON_NEGATIVE)
-    policy_delay: int = setting(2, "Critic updates for each actor update.", POSITIVE)
-    critics: int = setting(2, "The target takes the smallest of this many.", POSITIVE)
-    updates_per_step: int = 4
+    policy_delay: int = setting(2, "Critic updates for each actor update.", COUNT)
+    critics: int = setting(2, "The target takes the smallest of this many.", COUNT)
+    updates_per_step: float = 4
     learning_rate: float = 2e-3
 
     action_spaces: ClassVar[tuple[type, ...]] = (Box,)

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 from jaxrl_course.agent import Clock, State
 from jaxrl_course.agents.actor_critic import ActorCritic, entropy_coef, epochs, minibatches
 from jaxrl_course.envs.task import Task
-from jaxrl_course.node import POSITIVE, setting
+from jaxrl_course.node import COUNT, POSITIVE, setting
 from jaxrl_course.ops import losses, optimizer
 from jaxrl_course.rollout.minibatches import check_minibatches, scan_minibatches
 from jaxrl_course.types import Key, Metrics, Transition, Tree
@@ -23,8 +23,8 @@ class TRPO(ActorCritic):
 
     target_kl: float = setting(0.01, "Largest mean KL of one policy step.", POSITIVE)
     damping: float = setting(0.1, "Added to the diagonal of the Fisher matrix.", POSITIVE)
-    conjugate_gradient_steps: int = setting(10, "For the natural gradient.", POSITIVE)
-    line_search_steps: int = setting(10, "Lengths tried before a step is given up.", POSITIVE)
+    conjugate_gradient_steps: int = setting(10, "For the natural gradient.", COUNT)
+    line_search_steps: int = setting(10, "Lengths tried before a step is given up.", COUNT)
     entropy_coef: float = entropy_coef(0.01)
     epochs: int = epochs(4)
     minibatches: int = minibatches(4)

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 
 from jaxrl_course.envs.task import Task
 from jaxrl_course.errors import InputError
-from jaxrl_course.node import NON_NEGATIVE, POSITIVE, numbers, one_of, setting
+from jaxrl_course.node import COUNT, NON_NEGATIVE, numbers, one_of, setting
 from jaxrl_course.ops import random, small
 from jaxrl_course.ops.losses import pick
 from jaxrl_course.spaces import Discrete
@@ -24,7 +24,7 @@ class Bandit(Task):
     from [0, 1] for Bernoulli arms. With `drift`, every mean takes a random step after each pull.
     """
 
-    arms: int = setting(10, "Number of arms; `means` overrides it.", POSITIVE)
+    arms: int = setting(10, "Number of arms; `means` overrides it.", COUNT)
     distribution: str = setting("gaussian", "Of the rewards.", one_of("gaussian", "bernoulli"))
     noise: float = setting(1.0, "Standard deviation of Gaussian rewards.", NON_NEGATIVE)
     drift: float | None = setting(None, "Standard deviation of a mean's step.", NON_NEGATIVE)

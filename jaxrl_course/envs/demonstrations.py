@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxrl_course.envs.task import Task
-from jaxrl_course.node import POSITIVE, setting
+from jaxrl_course.node import COUNT, POSITIVE, setting
 from jaxrl_course.spaces import Box, Discrete
 from jaxrl_course.types import COST, Key, TimeStep, Tree
 
@@ -18,7 +18,7 @@ class TMaze(Task):
     and left; the observation is (the cue, at the corridor's start, at the junction).
     """
 
-    length: int = setting(5, "Steps from the start to the junction.", POSITIVE)
+    length: int = setting(5, "Steps from the start to the junction.", COUNT)
     max_steps_in_episode: int = 30
 
     action_space = Discrete(4)  # pyright: ignore[reportAssignmentType]

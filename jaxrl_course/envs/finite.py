@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxrl_course.envs.task import Task
 from jaxrl_course.errors import InputError
-from jaxrl_course.node import POSITIVE, numbers, setting
+from jaxrl_course.node import COUNT, numbers, setting
 from jaxrl_course.spaces import Discrete
 from jaxrl_course.types import Key, TimeStep, Tree
 
@@ -144,7 +144,7 @@ def _check_rows(name: str, table: np.ndarray) -> None:
 class RandomWalk(Task):
     """A walk along `states` cells from the middle, with one action. The right end pays 1."""
 
-    states: int = setting(5, "Cells between the two ends.", POSITIVE)
+    states: int = setting(5, "Cells between the two ends.", COUNT)
 
     @property
     def name(self) -> str:

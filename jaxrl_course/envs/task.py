@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxrl_course.node import POSITIVE, Node, setting
+from jaxrl_course.node import COUNT, Node, setting
 from jaxrl_course.ops.trees import cast_like
 from jaxrl_course.spaces import Box, Discrete
 from jaxrl_course.types import Key, TimeStep, Tree
@@ -20,7 +20,7 @@ class Task(Node):
     and statistics.
     """
 
-    max_steps_in_episode: int = setting(1000, "Steps before an episode is truncated.", POSITIVE)
+    max_steps_in_episode: int = setting(1000, "Steps before an episode is truncated.", COUNT)
 
     if TYPE_CHECKING:
 

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxrl_course.envs.task import Task
-from jaxrl_course.node import NON_NEGATIVE, POSITIVE, Rule, setting
+from jaxrl_course.node import COUNT, NON_NEGATIVE, Rule, setting
 from jaxrl_course.spaces import Discrete
 from jaxrl_course.types import REFERENCE_LOGITS, Key, TimeStep, Tree
 
@@ -24,10 +24,12 @@ class Tokens(Task):
     A network's outputs are added to them, so every policy starts as the reference.
     """
 
-    vocabulary: int = setting(5, "Different tokens.", Rule(lambda n: n > 1, "at least 2"))
+    vocabulary: int = setting(
+        5, "Different tokens.", Rule(lambda n: 1 < n <= 2**16, "at least 2 and at most 65,536")
+    )
     repeat_penalty: float = setting(1.5, "True cost of each repeat.", NON_NEGATIVE)
     reward_model: Any = None
-    max_steps_in_episode: int = setting(4, "Tokens in a sequence.", POSITIVE)
+    max_steps_in_episode: int = setting(4, "Tokens in a sequence.", COUNT)
 
     name = "Tokens-v0"  # pyright: ignore[reportAssignmentType]
 

@@ -11,7 +11,7 @@ from jaxtyping import Array
 from jaxrl_course.envs.gymnax_task import GymnaxTask
 from jaxrl_course.envs.task import Task, reset_task, step_task
 from jaxrl_course.errors import InputError
-from jaxrl_course.node import POSITIVE, Rule, checked, setting, unknown
+from jaxrl_course.node import COUNT, Rule, checked, setting, unknown
 from jaxrl_course.ops.trees import cast_like
 from jaxrl_course.spaces import Box, Discrete, Space
 from jaxrl_course.types import Key, TimeStep, Tree, features
@@ -73,7 +73,7 @@ class StackObservations(Wrapper):
     the newest one.
     """
 
-    frames: int = setting(4, "Observations shown together.", POSITIVE, kw_only=False)
+    frames: int = setting(4, "Observations shown together.", COUNT, kw_only=False)
 
     @property
     def observation_space(self) -> Tree:

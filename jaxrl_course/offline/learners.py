@@ -16,7 +16,7 @@ from jaxrl_course.agents.sac import soft_policy, soft_state_value, taken_values
 from jaxrl_course.envs.task import Task
 from jaxrl_course.errors import InputError
 from jaxrl_course.networks.inputs import Inputs, update_normalizer
-from jaxrl_course.node import NON_NEGATIVE, POSITIVE, UNIT, Rule, setting
+from jaxrl_course.node import COUNT, NON_NEGATIVE, POSITIVE, UNIT, Rule, setting
 from jaxrl_course.offline.dataset import Dataset
 from jaxrl_course.ops import optimizer, random
 from jaxrl_course.ops.losses import masked_mean, polyak
@@ -151,7 +151,7 @@ class CQL(WithCritics):
     temperature: float = setting(
         0.02, "Weight of the entropy, and the penalty's softness.", POSITIVE
     )
-    action_samples: int = setting(4, "Random continuous actions in the penalty.", POSITIVE)
+    action_samples: int = setting(4, "Random continuous actions in the penalty.", COUNT)
 
     def actor(self, task: Task, params: Tree, normalizer: Tree) -> Any:
         return soft_policy(self, task, params, normalizer)

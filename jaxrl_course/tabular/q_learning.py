@@ -8,7 +8,7 @@ from jaxtyping import Array, Float
 
 from jaxrl_course.agent import Clock, State
 from jaxrl_course.envs.task import Task
-from jaxrl_course.node import NON_NEGATIVE, setting
+from jaxrl_course.node import Rule, setting
 from jaxrl_course.ops import heads, random
 from jaxrl_course.ops.losses import pick
 from jaxrl_course.ops.returns import td_target
@@ -79,7 +79,11 @@ class DoubleQLearning(QLearning):
 class DynaQ(QLearning):
     """Q-learning that also replays the last outcome of random state-action pairs it has tried."""
 
-    planning_steps: int = setting(10, "Replayed updates after each real one.", NON_NEGATIVE)
+    planning_steps: int = setting(
+        10,
+        "Replayed updates after each real one.",
+        Rule(lambda n: 0 <= n < 2**31, "0 or more, and below 2**31"),
+    )
 
     def init(self, task: Task, key: Key) -> State:
         state = super().init(task, key)
