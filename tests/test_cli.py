@@ -1,9 +1,14 @@
 import json
+from types import SimpleNamespace
 
+import jax
+import numpy as np
 import pytest
+from helpers import quiet
 from PIL import Image
 
 import jaxrl_course as rl
+from jaxrl_course import registry
 
 
 def test_train_evaluate_render_compare_record_and_learn_offline(jaxrl, tmp_path, monkeypatch):
@@ -52,6 +57,14 @@ def test_train_evaluate_render_compare_record_and_learn_offline(jaxrl, tmp_path,
         ("train cql GridWorld-v0", "needs a dataset"),
         ("resume nowhere", "not a run folder"),
         ("bench seeds --seeds 0", "seeds"),
+        ("train ppo GridWorld-v0 --task max_steps_in_episode=3000000000", "below 2**31"),
+        ("train ppo CartPole-v1 --task max_steps_in_episode=3000000000", "below 2**31"),
+        ("train ppo Tokens-v0 --task vocabulary=3000000000", "vocabulary"),
+        ("train ppo GridWorld-v0 --epochs 3000000000", "epochs must be"),
+        ("train dyna-q GridWorld-v0 --planning-steps 3000000000", "planning_steps must be"),
+        ("train ppo GridWorld-v0 --task task=1", "setting 'task'"),
+        ("train ppo CartPole-v1 --task self=1", "'self'"),
+        ("train dqn GridWorld-v0 --updates-per-step 0", "updates_per_step"),
     ],
 )
 def test_a_mistake_is_one_line_and_status_2(jaxrl, line, message):
@@ -65,7 +78,38 @@ def test_list_and_agent_help(jaxrl):
     assert "--clip-range" in jaxrl("train", "ppo", "--help")[1]
 
 
-def test_benchmarks_report_what_they_promise(jaxrl, tmp_path):
+@pytest.fixture
+def timed_task(monkeypatch):
+    """A task named Timed that pays each run a number of its own, and a clock that gives each step 1 ms."""
+    ticks = []
+
+    class Timed(rl.Task):
+        pay: float = 0.0
+        observation_space, action_space = rl.Discrete(1), rl.Discrete(2)
+
+        def for_run(self, key):
+            return self.replace(pay=jax.random.uniform(key))
+
+        def reset(self, key):
+            return 0, 0
+
+        def step(self, state, action, key):
+            jax.debug.callback(lambda _: ticks.append(1e-3), action)
+            return 0, rl.TimeStep(0, self.pay, True)
+
+    def clock():
+        jax.effects_barrier()
+        ticks.append(1e-9)
+        return sum(ticks)
+
+    make = registry.make
+    monkeypatch.setattr(registry, "make", lambda x: Timed() if x == "Timed" else make(x))
+    for module in ("bench.measure", "experiment.driver"):
+        monkeypatch.setattr(f"jaxrl_course.{module}.time", SimpleNamespace(perf_counter=clock))
+    return Timed()
+
+
+def test_benchmarks_report_what_they_promise(jaxrl, tmp_path, timed_task):
     def rows(line):
         status, out, err = jaxrl(
             "bench", *line.split(), "--repeats", 2, "--json", "--plot", tmp_path / "a.png"
@@ -74,13 +118,15 @@ def test_benchmarks_report_what_they_promise(jaxrl, tmp_path):
         assert "jax" in json.loads(out)["machine"]["versions"]
         return json.loads(out)["rows"]
 
-    for row in rows(
-        "throughput --agents environment a2c --env GridWorld-v0 --lanes 4 --seconds 0.02"
-    ):
-        assert row["steps_per_second"] == pytest.approx(row["steps"] / row["seconds"])
+    for row in rows("throughput --agents environment a2c --env Timed --lanes 4 --seconds 0.5"):
+        assert row["steps_per_second"] == pytest.approx(1000, rel=1e-3)
         assert {"compile_seconds", "spread", "peak_mib"} <= set(row)
-    (row,) = rows("seeds --agent q-learning --env GridWorld-v0 --seeds 4")
-    assert row["solved_seeds_per_second"] == pytest.approx(4 * row["solved"] / row["seconds"])
+    second_worst = np.sort(quiet("q-learning", timed_task, 50, range(1000, 1004)).returns)[1]
+    (row,) = rows(
+        f"seeds --agent q-learning --env Timed --seeds 4 --steps 50 --solved {second_worst}"
+    )
+    assert row["seeds_per_second"] == pytest.approx(20, rel=1e-3)  # A seed takes 50 ms.
+    assert row["solved_seeds_per_second"] == pytest.approx(15, rel=1e-3)
     barrier, refill, stream = rows("straggler --workloads pareto --lanes 8")
     assert barrier["counted"] == pytest.approx(barrier["predicted"])
     assert barrier["counted"] < refill["counted"] < stream["counted"] == 1
