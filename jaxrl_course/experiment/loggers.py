@@ -18,7 +18,7 @@ def tensorboard(directory: str | os.PathLike[str]) -> Callable[[Any], None]:
     """
     try:
         from tensorboardX.event_file_writer import EventsWriter
-        from tensorboardX.proto.event_pb2 import Event
+        from tensorboardX.proto.event_pb2 import Event  # pyright: ignore
         from tensorboardX.record_writer import directory_check
         from tensorboardX.summary import scalar
     except ImportError as error:

@@ -186,8 +186,8 @@ class CQL(WithCritics):
         value_loss = 0.5 * ((q - td_target(batch.reward, batch.discount, next_value)) ** 2).mean()
 
         if isinstance(task.action_space, Box):
-            drawn = 2 * random.uniform(sample_key, (self.action_samples, *batch.action.shape)) - 1
-            actions = jnp.concatenate([drawn, policy.head.mode(policy.outputs(batch.obs)[0])[None]])
+            tried = 2 * random.uniform(sample_key, (self.action_samples, *batch.action.shape)) - 1
+            actions = jnp.concatenate([tried, policy.head.mode(policy.outputs(batch.obs)[0])[None]])
             obs = jax.tree.map(lambda x: jnp.stack([x] * len(actions)), batch.obs)
             rivals = jnp.concatenate(
                 [q_values(self, task, critics, normalizer, obs, actions), q[:, None]], 1

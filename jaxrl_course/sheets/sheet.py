@@ -87,7 +87,7 @@ class Sheet:
             cells = cells.str.lower().replace(_TRUTH) if truth else cells
             values[rows, columns], ambiguous = marks.parse(cells, columns, self.separator)
             for at in np.flatnonzero(ambiguous)[:1]:
-                raise self.fault(rows[at], names[columns[at]], _ambiguous(cells.iloc[at]))
+                raise self.fault(int(rows[at]), names[columns[at]], _ambiguous(cells.iloc[at]))
         for position, column in np.argwhere(~(np.isfinite(values) | optional))[:1]:
             cell = self.cells[names[column]].iloc[position]
             empty = pd.isna(cell) is True or not str(cell).strip()
