@@ -1,19 +1,26 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
-PYTEST := $(BIN)/pytest -n 2 --dist worksteal --nbmake --nbmake-timeout=900
+PYTEST = PATH="$(CURDIR)/$(1)/bin:$$PATH" $(1)/bin/pytest -n 2 --dist worksteal --nbmake --nbmake-timeout=900
+# The quick tests spend their time compiling, so XLA optimises less for them.
+QUICK_XLA := XLA_FLAGS="--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true \
+	--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+QUICK_TESTS := -m "not slow" tests notebooks/01_*.ipynb
 
-.PHONY: demo test test-all lint bench package-check
+.PHONY: demo test test-all test-floors lint bench package-check
 
 demo: $(READY)
 	mkdir -p runs
 	$(BIN)/jaxrl train ppo CartPole-v1 --seeds 64 --plot runs/demo.png
 
 test: lint
-	PATH="$(CURDIR)/$(BIN):$$PATH" $(PYTEST) -m "not slow" tests notebooks/01_*.ipynb
+	$(QUICK_XLA) $(call PYTEST,.venv) $(QUICK_TESTS)
 
 test-all: lint
-	PATH="$(CURDIR)/$(BIN):$$PATH" $(PYTEST) -rP tests notebooks
+	$(call PYTEST,.venv) -rP tests notebooks
+
+test-floors: .venv-floors/.ready
+	$(QUICK_XLA) $(call PYTEST,.venv-floors) $(QUICK_TESTS)
 
 lint: $(READY)-dev
 	$(BIN)/ruff check .
@@ -35,6 +42,14 @@ $(READY): pyproject.toml constraints.txt
 
 $(READY)-dev: $(READY)
 	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev]"
+	touch $@
+
+# NumPy, SciPy and pandas at the lowest versions that pyproject.toml allows; the rest as pinned.
+.venv-floors/.ready: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv-floors
+	grep -vE '^(numpy|scipy|pandas)==' constraints.txt > .venv-floors/pins.txt
+	sed -nE 's/^ *"(numpy|scipy|pandas)>=(.*)",/\1==\2/p' pyproject.toml >> .venv-floors/pins.txt
+	.venv-floors/bin/pip install --quiet -c .venv-floors/pins.txt -e ".[dev]"
 	touch $@
 
 # rejax needs an older gymnax, and otherwise gets the same versions as we do.

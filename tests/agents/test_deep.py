@@ -189,15 +189,20 @@ RARER = [
 
 
 @pytest.mark.parametrize(
-    "name", [*DEEP, "q-learning", *(pytest.param(x, marks=pytest.mark.slow) for x in RARER)]
+    ("name", "steps"),
+    [
+        *((name, 10_000) for name in [*DEEP, "q-learning"]),
+        *(pytest.param(x, 10**6, marks=pytest.mark.slow) for x in [*DEEP, "q-learning", *RARER]),
+    ],
 )
-def test_a_masked_action_is_never_taken_in_a_million_steps(name):
+def test_a_masked_action_is_never_taken(name, steps):
     agent = rl.preset(name)
-    sizes = {"hidden": (4,), "num_envs": 512, "epochs": 1, "episodes": 512, "groups": 64}
+    sizes = {"hidden": (4,), "epochs": 1, "episodes": 512, "groups": 64}
+    sizes["num_envs"] = 512 if steps == 10**6 else 32
     agent = agent.replace(**{k: x for k, x in sizes.items() if k in agent.settings()})
     seeds = 1 if "hidden" in agent.settings() else 100
     task = Gated() if name == "dqn" else TabularGated()
-    result = quiet(agent, task, 1_000_000 // seeds, seeds, eval_episodes=0)
+    result = quiet(agent, task, steps // seeds, seeds, eval_episodes=0)
     assert result.curves["illegal"].max() == 0
     assert not result.diverged.any()
     if "entropy" in result.curves:
