@@ -127,9 +127,9 @@ PRESETS: dict[tuple[str, str], dict[str, Any]] = {
     ("dqn", "CartPole-v1"): {
         **_SCALED,
         "steps": 50_000,
-        "n_steps": 4,
+        "n_steps": 8,
         "gamma": 0.99,
-        "learning_rate": 1e-3,
+        "learning_rate": 3e-3,
     },
     ("dqn", "Acrobot-v1"): {
         **_SCALED,

@@ -24,7 +24,6 @@ def row(agent, task, score, share, quick=False):
         row("dqn", "GridWorld-v0", 9.299, 0.95, quick=True),
         row("sac", "GridWorld-v0", 9.299, 0.95),
         row("ppo", "CartPole-v1", 475, 0.9, quick=True),
-        row("dqn", "CartPole-v1", 475, 0.9),
         row("ppo", "Acrobot-v1", -85, MEDIAN),
         row("dqn", "Acrobot-v1", -85, MEDIAN),
         row("dqn", "MountainCar-v0", -115, MEDIAN),
@@ -47,6 +46,13 @@ def test_preset(agent, task, score, share):
         f"SCORE {agent} {task}: {result.steps} steps, median {np.median(returns):.1f}, {np.sum(returns >= score)}/16 reach {score}"
     )
     assert np.median(returns) >= score if share is MEDIAN else np.mean(returns >= score) >= share
+
+
+@pytest.mark.slow
+def test_dqn_solves_cartpole_on_nine_seeds_in_ten():
+    returns = quiet("dqn", "CartPole-v1", seeds=range(1000, 1064)).returns
+    print(f"SCORE dqn CartPole-v1: median {np.median(returns)}, {np.sum(returns >= 475)}/64")
+    assert np.mean(returns >= 475) >= 0.9
 
 
 @pytest.mark.parametrize("agent", ["ppo", pytest.param("dqn", marks=pytest.mark.slow)])

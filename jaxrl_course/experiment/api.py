@@ -92,6 +92,7 @@ def run(
     memory_limit = checked("memory_limit", memory_limit, "int | None", POSITIVE)
     folder = None if directory is None else Folder(directory)
     memory.check_count(experiment)
+    experiment = experiment if folder is None else folder.as_it_began(experiment)
     experiment.check()
     if memory_limit is None:  # The least that any host has, so that all make the same plan.
         memory_limit = -agree(-(memory.device_memory() >> 20))[0] << 20

@@ -1,6 +1,7 @@
 """The run folder: its manifest, its lock and its tables. docs/formats.md describes the layout."""
 
 import contextlib
+import dataclasses
 import datetime
 import importlib.metadata
 import json
@@ -134,6 +135,19 @@ class Folder:
             found = differences(data, describe(given[what], {}), what)
             message += f" The one given differs: {'; '.join(found)}."
         return InputError(message)
+
+    def as_it_began(self, experiment: Experiment) -> Experiment:
+        """`experiment`, but with the earlier form of its preset if the folder holds that."""
+        if not (self.path / MANIFEST).exists():
+            return experiment
+        for agent in migrations.earlier_presets(experiment.agent, experiment.task):
+            stored = self.read()["agent"]
+            if not any(differences(stored, describe(agent, {}))):
+                changes = "; ".join(differences(stored, describe(experiment.agent, {}), "agent"))
+                message = f"{self.path} began with an earlier preset, and keeps it: {changes}."
+                warnings.warn(message, stacklevel=3)
+                return dataclasses.replace(experiment, agent=agent)
+        return experiment
 
     @contextlib.contextmanager
     def claim(self, experiment: Experiment, waves: Sequence[Sequence[int]]) -> Iterator[None]:

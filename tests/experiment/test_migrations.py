@@ -101,3 +101,15 @@ def test_saved_arrays_that_the_network_would_ignore_are_refused(tmp_path):
     for call in (lambda: rl.load(tmp_path, network=network(1)), lambda: run(1)):
         with pytest.raises(ValueError, match=r"also holds params\.torso\.Dense_1"):
             call()
+
+
+def test_a_folder_keeps_the_preset_that_it_began_with(tmp_path):
+    def train(**settings):
+        agent = rl.preset("dqn", "CartPole-v1", hidden=(4,), **settings)
+        return quiet(agent, "CartPole-v1", 16, directory=tmp_path, eval_episodes=0)
+
+    first = train(n_steps=4, learning_rate=1e-3)
+    with pytest.warns(UserWarning, match="earlier preset, and keeps it: .*n_steps"):
+        assert train().agent() == first.agent()
+    with pytest.raises(ValueError, match="different experiment"):
+        train(learning_rate=0.1)
