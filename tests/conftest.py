@@ -1,16 +1,36 @@
+import gc
 import os
+from unittest import mock
 
 import pytest
 from hypothesis import settings
 
 os.environ["MPLBACKEND"] = "agg"
+gc.set_threshold(100_000, 50, 100)  # Tracing makes many small objects, and few cycles.
 settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
 
 
 def pytest_collection_modifyitems(items):
     """The longest test starts first, so that it is not the straggler."""
-    items.sort(key=lambda item: item.name != "test_breakout")
+    items.sort(key=lambda item: item.name not in ("test_breakout", "01_a_thousand_seeds.ipynb"))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """`make test` turns the optimiser off. Notebooks and tests that train get it back."""
+    import jax
+
+    switch = "jax_disable_most_optimizations"
+    trains = item.get_closest_marker("trains") or item.path.suffix == ".ipynb"
+    if not (trains and os.environ.get(switch.upper()) == "1"):
+        return (yield)
+    with mock.patch.dict(os.environ, {switch.upper(): "0"}):  # for the processes that it starts
+        jax.config.update(switch, False)
+        try:
+            return (yield)
+        finally:
+            jax.config.update(switch, True)
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -10,7 +10,7 @@ from helpers import ROOT
 import jaxrl_course as rl
 
 slow = pytest.mark.slow
-QUICK_PAGES = ("README.md", "environments.md", "new-agent.md")
+PAGE_MARKS = {"README.md": pytest.mark.trains, "environments.md": (), "new-agent.md": ()}
 
 
 def main(name):
@@ -20,7 +20,7 @@ def main(name):
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(page, marks=() if page.name in QUICK_PAGES else slow, id=page.name)
+        pytest.param(page, marks=PAGE_MARKS.get(page.name, slow), id=page.name)
         for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
         if "```python" in page.read_text()
     ],

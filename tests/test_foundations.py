@@ -27,6 +27,7 @@ GRID = rl.make("GridWorld-v0")
     ],
     ids=["greedy", "epsilon", "optimistic", "ucb", "gradient"],
 )
+@pytest.mark.trains
 def test_ten_armed_testbed(agent, right):
     curves = quiet(agent, "Bandit-v0", 1000, 6000, log_points=10, eval_episodes=0).curves
     last = curves[curves["step"] == 1000]
@@ -109,6 +110,7 @@ def test_the_exact_value_of_a_deep_policy_matches_its_evaluation():
     ],
     ids=["td0", "n-step", "lambda", "first-visit", "every-visit"],
 )
+@pytest.mark.trains
 def test_prediction_on_the_random_walk(agent):
     task = rl.make("RandomWalk-v0", max_steps_in_episode=60)
     agent = agent.replace(gamma=1.0, anneal_learning_rate=True)
@@ -145,6 +147,7 @@ def test_on_the_cliff_q_learning_takes_the_edge_and_sarsa_earns_more_while_learn
     assert late_sarsa > late_q + 10
 
 
+@pytest.mark.trains
 def test_dyna_needs_several_times_fewer_real_steps():
     maze = rl.GridWorld(
         ".......#G/..#....#./S.#....#./..#....../.....#.../.........",
@@ -165,6 +168,7 @@ def test_dyna_needs_several_times_fewer_real_steps():
     assert 3 * with_planning < without
 
 
+@pytest.mark.trains
 def test_tile_coded_sarsa_climbs_the_mountain():
     median = np.median(quiet("linear-sarsa", "MountainCar-v0", seeds=range(1000, 1016)).returns)
     print(f"median {median}")

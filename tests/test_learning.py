@@ -39,6 +39,7 @@ def row(agent, task, score, share, quick=False):
         row("ddpg", "Pendulum-v1", -170, MEDIAN),
     ],
 )
+@pytest.mark.trains
 def test_preset(agent, task, score, share):
     result = quiet(agent, task, seeds=SEEDS)
     returns = result.returns
@@ -106,6 +107,7 @@ def test_memory_is_needed_in_the_t_maze():
     assert np.median(result.returns[8:]) == 1
 
 
+@pytest.mark.trains
 def test_a_cost_limit_is_kept_where_the_free_agent_breaks_it():
     costs = quiet(
         "ppo", "SpeedLimit-v0", seeds=SEEDS[:8], sweep={"cost_limit": [12.0, 1000.0]}

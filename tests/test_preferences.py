@@ -148,6 +148,7 @@ def test_a_workbook_with_a_codebook_and_notes(tmp_path):
     assert len(preferences.read_comparisons(path, "pilot").chosen) == 5
 
 
+@pytest.mark.trains
 def test_rlhf_and_dpo_approach_the_closed_form_from_the_same_pairs():
     task = rl.make("Tokens-v0", vocabulary=4, max_steps_in_episode=3)
     chosen, rejected = preferences.sample_comparisons(task, 100_000)
@@ -220,6 +221,7 @@ def test_a_group_shares_its_start():
 
 
 @pytest.mark.parametrize("ratio", ["token", pytest.param("turn", marks=pytest.mark.slow)])
+@pytest.mark.trains
 def test_grpo_learns_to_use_the_tool(ratio):
     agent, steps = rl.preset("grpo", TOOLS, ratio=ratio), rl.preset_steps("grpo", TOOLS)
     result = quiet(agent, TOOLS, steps, range(1000, 1016))

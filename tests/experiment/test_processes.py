@@ -37,6 +37,7 @@ def finish(command, devices=None):
         pytest.param("sac", 60_000, marks=slow),
     ],
 )
+@pytest.mark.trains
 def test_killed_at_random_and_resumed_equals_an_unbroken_run(agent, steps, tmp_path):
     train = [
         *JAXRL,
