@@ -3,10 +3,11 @@ BIN := .venv/bin
 READY := .venv/.ready
 PYTEST = PATH="$(CURDIR)/$(1)/bin:$$PATH" $(1)/bin/pytest -n 2 --dist worksteal --nbmake --nbmake-timeout=900
 # The quick tests spend their time compiling, so XLA optimises little for those marked `trains`,
-# and not at all for the rest.
-QUICK_XLA := JAX_DISABLE_MOST_OPTIMIZATIONS=1 JAX_TRACEBACK_IN_LOCATIONS_LIMIT=0 XLA_FLAGS="\
+# and not at all for the rest. JAX 0.10's older emitters are quicker still; 0.11 aborts on that flag.
+OLD_EMITTERS = $(if $(shell $(1)/bin/pip freeze | grep '^jaxlib==0\.10\.'),--xla_cpu_use_fusion_emitters=false)
+QUICK_XLA = JAX_DISABLE_MOST_OPTIMIZATIONS=1 JAX_TRACEBACK_IN_LOCATIONS_LIMIT=0 XLA_FLAGS="\
 	--xla_backend_optimization_level=1 --xla_llvm_disable_expensive_passes=true \
-	--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+	--xla_cpu_parallel_codegen_split_count=1 $(call OLD_EMITTERS,$(1))"
 QUICK_TESTS := -m "not slow" tests notebooks/01_*.ipynb
 
 .PHONY: demo test test-all test-floors lint bench package-check
@@ -16,13 +17,13 @@ demo: $(READY)
 	$(BIN)/jaxrl train ppo CartPole-v1 --seeds 64 --plot runs/demo.png
 
 test: lint
-	$(QUICK_XLA) $(call PYTEST,.venv) $(QUICK_TESTS)
+	$(call QUICK_XLA,.venv) $(call PYTEST,.venv) $(QUICK_TESTS)
 
 test-all: lint
 	$(call PYTEST,.venv) -rP tests notebooks
 
 test-floors: .venv-floors/.ready
-	$(QUICK_XLA) $(call PYTEST,.venv-floors) $(QUICK_TESTS)
+	$(call QUICK_XLA,.venv-floors) $(call PYTEST,.venv-floors) $(QUICK_TESTS)
 
 lint: $(READY)-dev
 	$(BIN)/ruff check .
