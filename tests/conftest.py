@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 from unittest import mock
 
 import pytest
@@ -9,6 +10,7 @@ os.environ["MPLBACKEND"] = "agg"
 gc.set_threshold(100_000, 50, 100)  # Tracing makes many small objects, and few cycles.
 settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts deaf to Ctrl-C.
 
 
 def pytest_collection_modifyitems(items):
