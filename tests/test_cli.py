@@ -86,6 +86,7 @@ def timed_task(monkeypatch):
     class Timed(rl.Task):
         pay: float = 0.0
         observation_space, action_space = rl.Discrete(1), rl.Discrete(2)
+        max_steps_in_episode = 1
 
         def for_run(self, key):
             return self.replace(pay=jax.random.uniform(key))
