@@ -220,11 +220,14 @@ def test_a_group_shares_its_start():
     ] == [1, 1, 1, 3, 12]
 
 
-@pytest.mark.parametrize("ratio", ["token", pytest.param("turn", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("ratio", "seeds"),
+    [("token", 4), *(pytest.param(x, 16, marks=pytest.mark.slow) for x in ("token", "turn"))],
+)
 @pytest.mark.trains
-def test_grpo_learns_to_use_the_tool(ratio):
+def test_grpo_learns_to_use_the_tool(ratio, seeds):
     agent, steps = rl.preset("grpo", TOOLS, ratio=ratio), rl.preset_steps("grpo", TOOLS)
-    result = quiet(agent, TOOLS, steps, range(1000, 1016))
+    result = quiet(agent, TOOLS, steps, range(1000, 1000 + seeds))
     print(f"SCORE grpo {ratio}: {result.runs['success'].tolist()}")
     assert result.runs["success"].mean() >= 0.95
     assert 0 < result.curves["groups_without_signal"].max() <= 1
