@@ -119,6 +119,7 @@ def test_a_cost_limit_is_kept_where_the_free_agent_breaks_it():
     assert costs[8:].min() > 30
 
 
+@pytest.mark.trains
 def test_a_cost_is_learned_in_its_own_units_whatever_the_reward():
     class Paid(SpeedLimit):
         pay: float = 1.0

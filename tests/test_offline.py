@@ -72,6 +72,7 @@ def test_over_many_logs_the_unbiased_estimators_are_unbiased():
     assert values["doubly_robust"].var() < values["ordinary"].var()
 
 
+@pytest.mark.trains
 def test_fitted_q_with_continuous_observations():
     task = rl.make("CartPole-v1", max_steps_in_episode=100)
     logs = rl.record(random_policy(task), task, 400)
@@ -93,6 +94,7 @@ class Guess(rl.Task):
         return after, rl.TimeStep(after, (obs[0] > 0) == action, after[1] == 3)
 
 
+@pytest.mark.trains
 def test_neural_fitted_q_values_the_target_and_not_the_behaviour():
     task, params = (
         Guess(max_steps_in_episode=4),

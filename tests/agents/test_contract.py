@@ -26,6 +26,7 @@ VARIANTS = {
     "sac:continuous": {},
     "dqn:quantile": {"distribution": "quantile", "atoms": 4, "double": False},
 }
+CONTINUOUS = ("ppo:continuous", "sac:continuous", "ddpg", "td3")
 PLAIN = {
     "hidden": (32,),
     "normalize_rewards": False,
@@ -97,7 +98,13 @@ def state_values(agent, task, state, obs):
     return policy.outputs(obs)[0].max(-1)
 
 
-@pytest.mark.parametrize("name", [*registry.AGENTS, *VARIANTS])
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=pytest.mark.trains if name in CONTINUOUS else ())
+        for name in [*registry.AGENTS, *VARIANTS]
+    ],
+)
 def test_contract(name, tmp_path):
     agent, task, steps = case(name)
     floats = [k for k, x in (agent.settings() | task.settings()).items() if isinstance(x, float)]

@@ -246,6 +246,7 @@ class Ours(nn.Module):
         return nn.relu(nn.Dense(16)(obs)), carry
 
 
+@pytest.mark.trains
 def test_a_users_network_learns_and_must_be_passed_in_again(tmp_path):
     agent = rl.SAC(network=Ours(), learning_rate=0.005, gamma=0.5)
     result = quiet(agent, Probes(continuous=True), 8000, eval_episodes=0, directory=tmp_path)
@@ -261,6 +262,7 @@ def test_a_users_network_learns_and_must_be_passed_in_again(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["ppo", "pqn"])
+@pytest.mark.trains
 def test_a_recurrent_policy_remembers_and_acts_step_by_step(name, tmp_path):
     task = rl.make("TMaze-v0")
     quiet(name, task, seeds=[1000], directory=tmp_path)

@@ -38,9 +38,8 @@ def finish(command, devices=None):
     ],
 )
 @pytest.mark.trains
-def test_killed_at_random_and_resumed_equals_an_unbroken_run(agent, steps, tmp_path):
+def test_killed_at_random_and_resumed_equals_an_unbroken_run(agent, steps, tmp_path, jaxrl):
     train = [
-        *JAXRL,
         "train",
         agent,
         "GridWorld-v0",
@@ -52,12 +51,12 @@ def test_killed_at_random_and_resumed_equals_an_unbroken_run(agent, steps, tmp_p
         "8",
         "--json",
     ]
-    finish([*train, "--out", tmp_path / "whole"])
+    assert jaxrl(*train, "--out", tmp_path / "whole")[0] == 0
     series, chance = tmp_path / "killed" / "checkpoints" / "wave-0", random.Random(0)
     for during_a_save in (False, True, False):
         before = checkpoint.iterations(series)[:1]
         with subprocess.Popen(
-            [*train, "--out", tmp_path / "killed", "--checkpoint-seconds", "0.02"],
+            [*JAXRL, *train, "--out", tmp_path / "killed", "--checkpoint-seconds", "0.02"],
             stderr=subprocess.DEVNULL,
         ) as process:
             while process.poll() is None and checkpoint.iterations(series)[:1] == before:
@@ -71,13 +70,14 @@ def test_killed_at_random_and_resumed_equals_an_unbroken_run(agent, steps, tmp_p
                 time.sleep(0.001)
             process.kill()
         assert process.returncode == -9
-    report = json.loads(finish([*JAXRL, "resume", tmp_path / "killed", "--json"]))
+    status, report, _ = jaxrl("resume", tmp_path / "killed", "--json")
+    assert status == 0
     whole = rl.load(tmp_path / "whole")
     assert_identical(rl.load(tmp_path / "killed"), whole)
     assert (tmp_path / "killed" / "metrics.csv").read_bytes() == (
         tmp_path / "whole" / "metrics.csv"
     ).read_bytes()
-    assert report["returns"] == whole.returns.tolist()
+    assert json.loads(report)["returns"] == whole.returns.tolist()
 
 
 SCRIPT = """
