@@ -111,9 +111,8 @@ def test_contract(name, tmp_path):
     sweep = {next(k for k in ("gamma", "learning_rate", *floats) if k in floats): [0.5, 0.8]}
     if "learning_rate" in sweep:
         sweep = {"learning_rate": [0.005, 0.01]}
-    arguments = (agent, task, steps, [5])
-    options = {"sweep": sweep, "eval_episodes": 0}
-    unbroken = quiet(*arguments, **options)
+    options = {"seeds": [5], "sweep": sweep, "eval_episodes": 0}
+    unbroken = quiet(agent, task, steps, **options)
     assert not unbroken.diverged.any()
     assert (
         steps
@@ -122,9 +121,10 @@ def test_contract(name, tmp_path):
         < steps + agent.steps_per_iteration(task)
     )
 
-    interrupted(*arguments, **options, directory=tmp_path)
+    short = (agent, task, max(steps // 8, 300))  # Still past every warm-up and target period.
+    interrupted(*short, **options, directory=tmp_path)
     assert not rl.load(tmp_path, task=task).finished
-    assert_identical(rl.resume(tmp_path, task=task, progress=False), unbroken)
+    assert_identical(rl.resume(tmp_path, task=task, progress=False), quiet(*short, **options))
 
     if not isinstance(task, Probes):
         return
