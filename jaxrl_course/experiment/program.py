@@ -1,5 +1,6 @@
 """The compiled functions that train a wave of runs, and their layout on the devices."""
 
+import contextlib
 import dataclasses
 import functools
 import math
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import Mesh, NamedSharding, Sharding, SingleDeviceSharding
 
 from jaxrl_course import loop
 from jaxrl_course.experiment.memory import vectorizes
@@ -55,12 +56,17 @@ class Layout:
         return self.width * self.mesh.shape.get(RUN_AXIS, 1)
 
     @property
-    def per_run(self) -> NamedSharding:
-        return NamedSharding(self.mesh, jax.P(RUN_AXIS if RUN_AXIS in self.mesh.shape else None))
+    def per_run(self) -> Sharding:
+        return self._sharding(jax.P(RUN_AXIS if RUN_AXIS in self.mesh.shape else None))
 
     @property
-    def shared(self) -> NamedSharding:
-        return NamedSharding(self.mesh, jax.P())
+    def shared(self) -> Sharding:
+        return self._sharding(jax.P())
+
+    def _sharding(self, spec: jax.P) -> Sharding:
+        if self.mesh.size == 1:  # A program with no mesh skips the partitioner, and starts sooner.
+            return SingleDeviceSharding(self.mesh.devices.item())
+        return NamedSharding(self.mesh, spec)
 
     def fill(self, tree: Tree) -> Tree:
         """Pad arrays over runs to every slot, by repeating the last run, and place them."""
@@ -90,7 +96,7 @@ class Layout:
                 return take(one(take(runs, 0)), None)
             return jax.vmap(one)(runs) if self.vectorize else jax.lax.map(one, runs)
 
-        if RUN_AXIS in self.mesh.shape:
+        if self.mesh.shape.get(RUN_AXIS, 1) > 1:
             split, whole = jax.P(RUN_AXIS), jax.P()
             on_device = jax.shard_map(
                 on_device,
@@ -143,7 +149,7 @@ def _compile(
 
     def lower(function: Callable[..., Tree], *args: Any, **options: Any) -> Any:
         lifted = layout.over_runs(function, structure)
-        with jax.set_mesh(layout.mesh):
+        with jax.set_mesh(layout.mesh) if layout.mesh.size > 1 else contextlib.nullcontext():
             return jax.jit(lifted, out_shardings=layout.per_run, **options).lower(arguments, *args)
 
     def begin(agent: Any, task: Any, key: Any, _: None) -> loop.Run:
@@ -172,7 +178,7 @@ def _canonical(values: Any) -> np.ndarray:
     return array.astype(jax.dtypes.canonicalize_dtype(array.dtype), copy=False)
 
 
-def _place(tree: Tree, sharding: NamedSharding) -> Tree:
+def _place(tree: Tree, sharding: Sharding) -> Tree:
     return jax.tree.map(
         lambda x: jax.make_array_from_callback(x.shape, sharding, lambda index: x[index]), tree
     )
