@@ -114,7 +114,7 @@ class Outcome:
         stored = checkpoint.under(name, self.named("state."))
         own = {path: x[position] for path, x in stored.items()}
         restored = checkpoint.unflatten(own, {name: getattr(self._template, name)})[name]
-        return jax.tree.map(jax.numpy.asarray, restored)
+        return jax.device_put(restored)
 
     @functools.cached_property
     def _template(self) -> Tree:
