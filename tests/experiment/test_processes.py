@@ -170,28 +170,28 @@ def test_a_loaded_policy_acts_the_same_in_a_new_process(tmp_path):
     assert result.state(0).normalizer[0].mean > 0.2
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="uses ulimit -v")
-@pytest.mark.parametrize(
-    ("flag", "size"), [("--seeds", 10**9), ("--buffer-size", 10**11), ("--buffer-size", 4 * 10**8)]
-)
-def test_absurd_sizes_are_refused_under_a_memory_cap(flag, size):
-    command = [
-        "bash",
-        "-c",
-        'ulimit -v 8000000; exec "$@"',
-        "-",
-        *JAXRL,
-        "train",
-        "dqn",
-        "GridWorld-v0",
-        flag,
-        str(size),
-    ]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
-    assert done.returncode == 2
-    assert flag[2:].replace("-", "_") in done.stderr
-    assert "GiB" in done.stderr
+CAPPED = """
+import resource, sys
+resource.setrlimit(resource.RLIMIT_AS, (8_000_000 * 1024,) * 2)
+from jaxrl_course.cli.main import main
+for size in sys.argv[1:]:
+    status = main(["train", "dqn", "GridWorld-v0", size])
+    print("status", status, end="\\0", file=sys.stderr)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="caps the address space")
+def test_absurd_sizes_are_refused_under_a_memory_cap():
+    sizes = [("seeds", 10**9), ("buffer_size", 10**11), ("buffer_size", 4 * 10**8)]
+    flags = [f"--{name.replace('_', '-')}={size}" for name, size in sizes]
+    done = subprocess.run(
+        [sys.executable, "-c", CAPPED, *flags], capture_output=True, text=True, timeout=120
+    )
     assert "Traceback" not in done.stderr
+    for (name, _), message in zip(sizes, done.stderr.split("\0")[:-1], strict=True):
+        assert message.endswith("status 2")
+        assert name in message
+        assert "GiB" in message
 
 
 def test_help_needs_no_jax_and_a_gridworld_no_gymnax():
