@@ -121,7 +121,8 @@ def test_contract(name, tmp_path):
         < steps + agent.steps_per_iteration(task)
     )
 
-    short = (agent, task, max(steps // 8, 300))  # Still past every warm-up and target period.
+    # Shorter, but past every warm-up and target period, and long enough for the replay to wrap.
+    short = (agent, task, min(steps, max(steps // 8, PLAIN["buffer_size"] + 1000)))
     interrupted(*short, **options, directory=tmp_path)
     assert not rl.load(tmp_path, task=task).finished
     assert_identical(rl.resume(tmp_path, task=task, progress=False), quiet(*short, **options))
