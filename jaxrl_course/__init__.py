@@ -48,7 +48,7 @@ _HOMES = {
     "tabular.q_learning": "DoubleQLearning DynaQ ExpectedSARSA QLearning",
     "tabular.sarsa": "SARSA TD",
     "tabular.tiles": "LinearSARSA",
-    "types": "TimeStep",
+    "core.types": "TimeStep",
 }
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names.split()}
 __all__ = [*_HOME_OF, *_MODULES]  # pyright: ignore[reportUnsupportedDunderAll]

@@ -20,6 +20,7 @@ from jaxrl_course.agents.reinforce import REINFORCE as REINFORCE
 from jaxrl_course.agents.sac import SAC as SAC
 from jaxrl_course.agents.td3 import TD3 as TD3
 from jaxrl_course.agents.trpo import TRPO as TRPO
+from jaxrl_course.core.types import TimeStep as TimeStep
 from jaxrl_course.envs.finite import TableTask as TableTask
 from jaxrl_course.envs.gridworld import GridWorld as GridWorld
 from jaxrl_course.envs.shaping import Bonus as Bonus
@@ -66,4 +67,3 @@ from jaxrl_course.tabular.q_learning import QLearning as QLearning
 from jaxrl_course.tabular.sarsa import SARSA as SARSA
 from jaxrl_course.tabular.sarsa import TD as TD
 from jaxrl_course.tabular.tiles import LinearSARSA as LinearSARSA
-from jaxrl_course.types import TimeStep as TimeStep

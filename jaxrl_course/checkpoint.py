@@ -19,8 +19,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl_course.errors import InputError
-from jaxrl_course.types import Tree
+from jaxrl_course.core.errors import InputError
+from jaxrl_course.core.types import Tree
 
 Arrays = dict[str, np.ndarray]
 KEPT = 3

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl_course.errors import InputError
+from jaxrl_course.core.errors import InputError
 
 
 def only(result: Any) -> Any:

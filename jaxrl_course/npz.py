@@ -8,7 +8,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from jaxrl_course.errors import InputError
+from jaxrl_course.core.errors import InputError
 
 
 def write(file: BinaryIO, arrays: Mapping[str, np.ndarray]) -> None:

@@ -12,13 +12,13 @@ from jaxtyping import Float, Int
 from scipy import sparse
 from scipy.sparse.linalg import spsolve
 
+from jaxrl_course.core.errors import InputError
+from jaxrl_course.core.settings import POSITIVE, UNIT, checked, numbers
+from jaxrl_course.core.types import ACTION_MASK
 from jaxrl_course.envs.finite import transitions_of
 from jaxrl_course.envs.task import Task
-from jaxrl_course.errors import InputError
-from jaxrl_course.node import POSITIVE, UNIT, checked, numbers
 from jaxrl_course.policy import Policy
 from jaxrl_course.registry import make
-from jaxrl_course.types import ACTION_MASK
 
 __all__ = ["Solution", "optimality_gap", "policy_evaluation", "policy_iteration", "value_iteration"]
 

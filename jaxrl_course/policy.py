@@ -9,12 +9,13 @@ import numpy as np
 from jax.core import Tracer
 from jaxtyping import Array, Float
 
-from jaxrl_course.errors import InputError
+from jaxrl_course.core.errors import InputError
+from jaxrl_course.core.pytree import Node
+from jaxrl_course.core.settings import UNIT, checked, setting
+from jaxrl_course.core.types import ACTION_MASK, REFERENCE_LOGITS, Key, Tree
 from jaxrl_course.networks.network import Network
-from jaxrl_course.node import UNIT, Node, checked, setting
 from jaxrl_course.ops import heads
 from jaxrl_course.spaces import Box, Discrete, Space
-from jaxrl_course.types import ACTION_MASK, REFERENCE_LOGITS, Key, Tree
 
 
 def action_mask(obs: Tree) -> Array | None:

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxrl_course.agent import Agent
+from jaxrl_course.core.errors import InputError
+from jaxrl_course.core.settings import unknown
 from jaxrl_course.envs import gymnax_task
 from jaxrl_course.envs.task import Task
-from jaxrl_course.errors import InputError
-from jaxrl_course.node import unknown
 
 TASKS = {
     "GridWorld-v0": "envs.gridworld:GridWorld",

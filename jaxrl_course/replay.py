@@ -11,11 +11,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from jaxrl_course.core.trees import pack, spread, take
+from jaxrl_course.core.types import Key, Scalar, Transition, Tree
 from jaxrl_course.ops import random, sum_tree
 from jaxrl_course.ops.fusion import once
 from jaxrl_course.ops.returns import n_step
-from jaxrl_course.ops.trees import pack, spread, take
-from jaxrl_course.types import Key, Scalar, Transition, Tree
 
 
 class Batch(NamedTuple):

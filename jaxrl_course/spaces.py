@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from jaxrl_course.errors import InputError
-from jaxrl_course.node import POSITIVE, checked
+from jaxrl_course.core.errors import InputError
+from jaxrl_course.core.settings import POSITIVE, checked
 
 
 @dataclasses.dataclass(frozen=True)

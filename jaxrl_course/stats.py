@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from jaxrl_course.errors import InputError
-from jaxrl_course.node import numbers
+from jaxrl_course.core.errors import InputError
+from jaxrl_course.core.settings import numbers
 
 __all__ = ["Estimate", "iqm", "mean", "performance_profile", "probability_of_improvement"]
 

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
-from jaxrl_course.errors import InputError
-from jaxrl_course.node import POSITIVE, checked, one_of
+from jaxrl_course.core.errors import InputError
+from jaxrl_course.core.settings import POSITIVE, checked, one_of
 
 __all__ = ["Timeline", "expected_utilization", "read_durations", "run_workers", "schedule"]
 

@@ -15,7 +15,7 @@ import pytest
 import jaxrl_course as rl
 from jaxrl_course import registry
 from jaxrl_course.cli.main import _parser
-from jaxrl_course.node import Node, annotation
+from jaxrl_course.core.pytree import Node, annotation
 
 LIST = Path(__file__).parent / "fixtures" / "public.txt"
 # The members of other classes are their settings, and what they inherit from these.

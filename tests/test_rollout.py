@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import jaxrl_course as rl
 from jaxrl_course import replay
 from jaxrl_course.bench.straggler import Countdown
-from jaxrl_course.types import Transition
+from jaxrl_course.core.types import Transition
 
 
 def stream(task, length, lanes=1, key=KEY):

@@ -6,11 +6,11 @@ from jaxtyping import Array, Float
 
 from jaxrl_course.agent import Clock, State
 from jaxrl_course.agents.actor_critic import ActorCritic, entropy_coef, value_coef
+from jaxrl_course.core.settings import NON_NEGATIVE, setting
+from jaxrl_course.core.trees import take
+from jaxrl_course.core.types import Key, Metrics, Transition, Tree
 from jaxrl_course.envs.task import Task
-from jaxrl_course.node import NON_NEGATIVE, setting
 from jaxrl_course.ops import losses, returns
-from jaxrl_course.ops.trees import take
-from jaxrl_course.types import Key, Metrics, Transition, Tree
 
 PerStep = Float[Array, "T B"]
 

@@ -7,12 +7,12 @@ from jaxtyping import Array, Float
 
 from jaxrl_course.agent import State
 from jaxrl_course.agents.deep import OnlineAgent
+from jaxrl_course.core.settings import COUNT, NON_NEGATIVE, POSITIVE, UNIT, setting
+from jaxrl_course.core.types import Key, Transition, Tree
 from jaxrl_course.envs.task import Task
 from jaxrl_course.networks.network import Neural
-from jaxrl_course.node import COUNT, NON_NEGATIVE, POSITIVE, UNIT, setting
 from jaxrl_course.ops.returns import gae
 from jaxrl_course.policy import Policy
-from jaxrl_course.types import Key, Transition, Tree
 
 
 def entropy_coef(default: float) -> Any:

@@ -9,12 +9,13 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from jaxrl_course.agent import Agent, Clock, State
+from jaxrl_course.core.errors import InputError
+from jaxrl_course.core.settings import FRACTION, POSITIVE, UNIT, Rule, one_of, setting
+from jaxrl_course.core.types import Key, Metrics, Scalar, Transition, Tree
 from jaxrl_course.envs.task import Task
-from jaxrl_course.errors import InputError
 from jaxrl_course.networks.inputs import Inputs, update_normalizer
 from jaxrl_course.networks.modules import ACTIVATIONS, Model, Torso
 from jaxrl_course.networks.network import Network, Neural
-from jaxrl_course.node import FRACTION, POSITIVE, UNIT, Rule, one_of, setting
 from jaxrl_course.ops import optimizer
 from jaxrl_course.ops.heads import Categorical, EpsilonGreedy, Gaussian
 from jaxrl_course.ops.moments import Moments
@@ -24,7 +25,6 @@ from jaxrl_course.policy import Policy, action_count
 from jaxrl_course.rollout.lanes import start_lanes
 from jaxrl_course.rollout.stream import stream
 from jaxrl_course.spaces import Box, Discrete
-from jaxrl_course.types import Key, Metrics, Scalar, Transition, Tree
 
 _MODULE = Rule(lambda x: x is None or isinstance(x, nn.Module), "a Flax Linen module")
 

@@ -11,10 +11,11 @@ from jaxrl_course import replay
 from jaxrl_course.agent import Clock, State
 from jaxrl_course.agents.deep import Exploring, linear_decay
 from jaxrl_course.agents.off_policy import OffPolicy, tau
+from jaxrl_course.core.errors import InputError
+from jaxrl_course.core.settings import COUNT, POSITIVE, UNIT, Rule, one_of, setting
+from jaxrl_course.core.types import Key, Metrics, Tree
 from jaxrl_course.envs.task import Task
-from jaxrl_course.errors import InputError
 from jaxrl_course.networks.network import Network, Neural
-from jaxrl_course.node import COUNT, POSITIVE, UNIT, Rule, one_of, setting
 from jaxrl_course.ops import distributional
 from jaxrl_course.ops.heads import EpsilonGreedy, HeldEpsilonGreedy
 from jaxrl_course.ops.losses import pick, polyak
@@ -22,7 +23,6 @@ from jaxrl_course.ops.random import fan_out
 from jaxrl_course.ops.returns import td_target
 from jaxrl_course.policy import Policy, masked
 from jaxrl_course.replay import Batch, Replay
-from jaxrl_course.types import Key, Metrics, Tree
 
 
 class ActionValues(Network):

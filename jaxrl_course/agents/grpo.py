@@ -7,13 +7,13 @@ from jaxtyping import Array, Bool, Float
 from jaxrl_course.agent import Clock, State
 from jaxrl_course.agents.actor_critic import clip_range, entropy_coef, epochs
 from jaxrl_course.agents.deep import NeuralAgent
+from jaxrl_course.core.settings import POSITIVE, Rule, one_of, setting
+from jaxrl_course.core.types import FROM_POLICY, Key, Metrics, Tree
 from jaxrl_course.envs.task import Task
-from jaxrl_course.node import POSITIVE, Rule, one_of, setting
 from jaxrl_course.ops import losses, optimizer
 from jaxrl_course.policy import Policy
 from jaxrl_course.rollout.budget import spend
 from jaxrl_course.rollout.episodes import Episodes, play_new
-from jaxrl_course.types import FROM_POLICY, Key, Metrics, Tree
 
 PerStep = Float[Array, "T E"]
 

@@ -17,15 +17,15 @@ from jaxrl_course.agents.actor_critic import (
     value_coef,
 )
 from jaxrl_course.agents.deep import RewardScaler, check_recurrent
+from jaxrl_course.core.errors import InputError
+from jaxrl_course.core.settings import NON_NEGATIVE, POSITIVE, setting
+from jaxrl_course.core.trees import take
+from jaxrl_course.core.types import COST, REFERENCE_LOGITS, Key, Mean, Metrics, Tree
 from jaxrl_course.envs.task import Task, step_shapes
-from jaxrl_course.errors import InputError
 from jaxrl_course.networks.modules import Torso
-from jaxrl_course.node import NON_NEGATIVE, POSITIVE, setting
 from jaxrl_course.ops import lagrange, losses
-from jaxrl_course.ops.trees import take
 from jaxrl_course.policy import logits
 from jaxrl_course.rollout.minibatches import check_minibatches, scan_minibatches
-from jaxrl_course.types import COST, REFERENCE_LOGITS, Key, Mean, Metrics, Tree
 
 
 class Sample(NamedTuple):

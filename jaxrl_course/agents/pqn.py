@@ -9,17 +9,17 @@ from jaxtyping import Array
 from jaxrl_course.agent import Clock, State
 from jaxrl_course.agents.actor_critic import epochs, minibatches, rollout_length, trace_lambda
 from jaxrl_course.agents.deep import Exploring, check_recurrent
+from jaxrl_course.core.settings import setting
+from jaxrl_course.core.trees import take
+from jaxrl_course.core.types import Key, Metrics, Tree
 from jaxrl_course.envs.task import Task
 from jaxrl_course.networks.modules import Torso
 from jaxrl_course.networks.network import Neural
-from jaxrl_course.node import setting
 from jaxrl_course.ops.heads import EpsilonGreedy
 from jaxrl_course.ops.losses import pick
 from jaxrl_course.ops.returns import lambda_returns
-from jaxrl_course.ops.trees import take
 from jaxrl_course.policy import Policy, masked
 from jaxrl_course.rollout.minibatches import check_minibatches, scan_minibatches
-from jaxrl_course.types import Key, Metrics, Tree
 
 
 class PQN(Exploring):

@@ -6,14 +6,14 @@ from jaxtyping import Array, Float
 
 from jaxrl_course.agent import Clock, State
 from jaxrl_course.agents.actor_critic import TwoNetworks, entropy_coef
+from jaxrl_course.core.settings import POSITIVE, setting
+from jaxrl_course.core.types import Key, Metrics, Tree
 from jaxrl_course.envs.task import Task
 from jaxrl_course.networks.inputs import update_normalizer
-from jaxrl_course.node import POSITIVE, setting
 from jaxrl_course.ops.losses import masked_mean
 from jaxrl_course.ops.returns import episode_returns
 from jaxrl_course.rollout.budget import spend
 from jaxrl_course.rollout.episodes import Episodes, play_new
-from jaxrl_course.types import Key, Metrics, Tree
 
 
 class REINFORCE(TwoNetworks):

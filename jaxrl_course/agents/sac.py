@@ -10,15 +10,15 @@ from jaxrl_course.agent import Clock, State
 from jaxrl_course.agents.critics import init_critics, q_values
 from jaxrl_course.agents.deep import NeuralAgent
 from jaxrl_course.agents.off_policy import OffPolicy, tau
+from jaxrl_course.core.settings import POSITIVE, UNIT, setting
+from jaxrl_course.core.types import Key, Metrics, Tree
 from jaxrl_course.envs.task import Task
-from jaxrl_course.node import POSITIVE, UNIT, setting
 from jaxrl_course.ops import heads
 from jaxrl_course.ops.losses import pick, polyak, soft_value
 from jaxrl_course.ops.returns import td_target
 from jaxrl_course.policy import Policy
 from jaxrl_course.replay import Batch
 from jaxrl_course.spaces import Box
-from jaxrl_course.types import Key, Metrics, Tree
 
 
 def soft_policy(agent: NeuralAgent, task: Task, params: Tree, normalizer: Tree) -> Any:

@@ -9,11 +9,11 @@ from jaxtyping import Array, Float
 
 from jaxrl_course.agent import Clock, State
 from jaxrl_course.agents.actor_critic import ActorCritic, entropy_coef, epochs, minibatches
+from jaxrl_course.core.settings import COUNT, POSITIVE, setting
+from jaxrl_course.core.types import Key, Metrics, Transition, Tree
 from jaxrl_course.envs.task import Task
-from jaxrl_course.node import COUNT, POSITIVE, setting
 from jaxrl_course.ops import losses, optimizer
 from jaxrl_course.rollout.minibatches import check_minibatches, scan_minibatches
-from jaxrl_course.types import Key, Metrics, Transition, Tree
 
 Vector = Float[Array, "parameters"]
 

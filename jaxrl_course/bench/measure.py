@@ -11,11 +11,11 @@ from typing import Any
 import jax
 
 from jaxrl_course import backend
+from jaxrl_course.core.settings import POSITIVE, checked
 from jaxrl_course.experiment.api import run
 from jaxrl_course.experiment.folder import versions
 from jaxrl_course.experiment.program import Layout, program_for
 from jaxrl_course.experiment.result import Result
-from jaxrl_course.node import POSITIVE, checked
 
 
 def machine() -> dict[str, Any]:

@@ -13,14 +13,14 @@ from tqdm.auto import tqdm
 from jaxrl_course import presets, registry, stragglers
 from jaxrl_course.agents.ppo import PPO
 from jaxrl_course.bench import measure
+from jaxrl_course.core.settings import POSITIVE, checked, unknown
+from jaxrl_course.core.types import Key, TimeStep, Tree
 from jaxrl_course.envs.task import Task
 from jaxrl_course.experiment.api import run
-from jaxrl_course.node import POSITIVE, checked, unknown
 from jaxrl_course.policy import Policy
 from jaxrl_course.rollout.collect import MODES, collect
 from jaxrl_course.rollout.lanes import LENGTH
 from jaxrl_course.spaces import Discrete
-from jaxrl_course.types import Key, TimeStep, Tree
 
 EPISODES_A_LANE, LONGEST = 16, 1000
 # Episode lengths with means near 33, before the cap.

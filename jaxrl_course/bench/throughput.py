@@ -11,11 +11,11 @@ from tqdm.auto import tqdm
 
 from jaxrl_course import presets, registry
 from jaxrl_course.bench import measure
+from jaxrl_course.core.errors import InputError
+from jaxrl_course.core.settings import POSITIVE, checked
 from jaxrl_course.envs.task import Task
-from jaxrl_course.errors import InputError
 from jaxrl_course.experiment.api import run
 from jaxrl_course.networks.inputs import Inputs
-from jaxrl_course.node import POSITIVE, checked
 from jaxrl_course.ops import heads
 from jaxrl_course.policy import Policy, action_count
 from jaxrl_course.rollout.lanes import start_lanes

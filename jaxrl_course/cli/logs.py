@@ -13,7 +13,7 @@ from jaxrl_course.cli.shared import (
     show,
     table,
 )
-from jaxrl_course.errors import InputError
+from jaxrl_course.core.errors import InputError
 
 
 def register(commands: Any) -> None:

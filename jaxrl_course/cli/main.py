@@ -9,7 +9,7 @@ from typing import Any
 
 from jaxrl_course.cli import bench, folders, logs, train
 from jaxrl_course.cli.shared import Parser, check_outputs, start_jax
-from jaxrl_course.errors import InputError
+from jaxrl_course.core.errors import InputError
 
 
 def _parser() -> argparse.ArgumentParser:

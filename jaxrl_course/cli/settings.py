@@ -40,7 +40,7 @@ def add_flags(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
         return
     start_jax()
     from jaxrl_course import presets, registry
-    from jaxrl_course.node import annotation
+    from jaxrl_course.core.pytree import annotation
 
     name = next((word for word in words if word in registry.AGENTS), words[0])
     agent, group = presets.preset(name), parser.add_argument_group(f"settings of {name}")

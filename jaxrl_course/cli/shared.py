@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
-from jaxrl_course.errors import InputError
+from jaxrl_course.core.errors import InputError
 
 Arguments = argparse.Namespace
 

@@ -8,13 +8,13 @@ import numpy as np
 from jax.core import Tracer
 from jaxtyping import Array, Float
 
+from jaxrl_course.core.errors import InputError
+from jaxrl_course.core.settings import COUNT, NON_NEGATIVE, numbers, one_of, setting
+from jaxrl_course.core.types import Key, TimeStep
 from jaxrl_course.envs.task import Task
-from jaxrl_course.errors import InputError
-from jaxrl_course.node import COUNT, NON_NEGATIVE, numbers, one_of, setting
 from jaxrl_course.ops import random, small
 from jaxrl_course.ops.losses import pick
 from jaxrl_course.spaces import Discrete
-from jaxrl_course.types import Key, TimeStep
 
 
 class Bandit(Task):

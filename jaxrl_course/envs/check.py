@@ -8,14 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool
 
+from jaxrl_course.core.errors import InputError
+from jaxrl_course.core.trees import cast_like
+from jaxrl_course.core.types import ACTION_MASK, TimeStep, Tree
 from jaxrl_course.envs import gymnax_step
 from jaxrl_course.envs.gymnax_task import GymnaxTask
 from jaxrl_course.envs.task import Task, example_action, reset_task, step_task
 from jaxrl_course.envs.wrappers import unwrapped
-from jaxrl_course.errors import InputError
-from jaxrl_course.ops.trees import cast_like
 from jaxrl_course.spaces import Box, Discrete
-from jaxrl_course.types import ACTION_MASK, TimeStep, Tree
 
 _EPISODES, _STEPS = 64, 200
 _NOT_FINITE, _OUTSIDE, _NO_ACTION, _BAD_REWARD = _FAULTS = (

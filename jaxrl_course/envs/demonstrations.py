@@ -4,10 +4,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from jaxrl_course.core.settings import COUNT, POSITIVE, setting
+from jaxrl_course.core.types import COST, Key, TimeStep, Tree
 from jaxrl_course.envs.task import Task
-from jaxrl_course.node import COUNT, POSITIVE, setting
 from jaxrl_course.spaces import Box, Discrete
-from jaxrl_course.types import COST, Key, TimeStep, Tree
 
 
 class TMaze(Task):

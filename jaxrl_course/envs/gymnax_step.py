@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxrl_course.ops.trees import cast_like, select
-from jaxrl_course.types import Key, Tree
+from jaxrl_course.core.trees import cast_like, select
+from jaxrl_course.core.types import Key, Tree
 
 _LAST_OBS = "final_observation"
 

@@ -13,12 +13,12 @@ import numpy as np
 from jax.core import Tracer
 from jaxtyping import Array
 
+from jaxrl_course.core.errors import InputError
+from jaxrl_course.core.settings import INT32, checked, numbers, setting
+from jaxrl_course.core.types import COST, Key, TimeStep, Tree
 from jaxrl_course.envs import gymnax_step
 from jaxrl_course.envs.gymnax_spaces import spaces_of
 from jaxrl_course.envs.task import Task
-from jaxrl_course.errors import InputError
-from jaxrl_course.node import INT32, checked, numbers, setting
-from jaxrl_course.types import COST, Key, TimeStep, Tree
 
 # Their horizon is part of the problem and is observed, yet gymnax reports it as a time limit.
 _HORIZON_TERMINATES = ("DiscountingChain", "BernoulliBandit", "GaussianBandit")

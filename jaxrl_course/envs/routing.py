@@ -8,11 +8,11 @@ import numpy as np
 from jax.core import Tracer
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxrl_course.core.errors import InputError
+from jaxrl_course.core.settings import NON_NEGATIVE, UNIT, numbers, setting
+from jaxrl_course.core.types import ACTION_MASK, Key, TimeStep, Tree
 from jaxrl_course.envs.task import Task
-from jaxrl_course.errors import InputError
-from jaxrl_course.node import NON_NEGATIVE, UNIT, numbers, setting
 from jaxrl_course.spaces import Box, Discrete
-from jaxrl_course.types import ACTION_MASK, Key, TimeStep, Tree
 
 _LIMITS = {
     "costs": (0, np.inf),

@@ -8,12 +8,12 @@ import numpy as np
 from jax.core import Tracer
 from jaxtyping import Array, Float
 
+from jaxrl_course.core.errors import InputError
+from jaxrl_course.core.settings import UNIT, setting
+from jaxrl_course.core.types import UNSHAPED_REWARD, Key, TimeStep, Tree
 from jaxrl_course.envs.finite import Tables, Transitions, tables_of, transitions_of
 from jaxrl_course.envs.task import step_shapes
 from jaxrl_course.envs.wrappers import Wrapper
-from jaxrl_course.errors import InputError
-from jaxrl_course.node import UNIT, setting
-from jaxrl_course.types import UNSHAPED_REWARD, Key, TimeStep, Tree
 
 
 def _shaped(step: TimeStep, extra: Array) -> TimeStep:

@@ -6,10 +6,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxrl_course.node import COUNT, Node, setting
-from jaxrl_course.ops.trees import cast_like
+from jaxrl_course.core.pytree import Node
+from jaxrl_course.core.settings import COUNT, setting
+from jaxrl_course.core.trees import cast_like
+from jaxrl_course.core.types import Key, TimeStep, Tree
 from jaxrl_course.spaces import Box, Discrete
-from jaxrl_course.types import Key, TimeStep, Tree
 
 
 class Task(Node):

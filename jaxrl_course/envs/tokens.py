@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from jaxrl_course.core.settings import COUNT, NON_NEGATIVE, Rule, setting
+from jaxrl_course.core.types import REFERENCE_LOGITS, Key, TimeStep, Tree
 from jaxrl_course.envs.task import Task
-from jaxrl_course.node import COUNT, NON_NEGATIVE, Rule, setting
 from jaxrl_course.spaces import Discrete
-from jaxrl_course.types import REFERENCE_LOGITS, Key, TimeStep, Tree
 
 Sequences = Int[Array, "*batch length"]
 

@@ -12,8 +12,10 @@ from jaxtyping import Array, Float
 
 from jaxrl_course import loop
 from jaxrl_course.agent import Agent, State
+from jaxrl_course.core.errors import InputError
+from jaxrl_course.core.settings import NON_NEGATIVE, POSITIVE, checked
+from jaxrl_course.core.types import Key
 from jaxrl_course.envs.check import check_indices
-from jaxrl_course.errors import InputError
 from jaxrl_course.experiment import memory
 from jaxrl_course.experiment.driver import Driver
 from jaxrl_course.experiment.folder import Folder
@@ -21,10 +23,8 @@ from jaxrl_course.experiment.outcome import LOG_MEAN
 from jaxrl_course.experiment.program import agree, spreads_lanes
 from jaxrl_course.experiment.result import Result
 from jaxrl_course.experiment.spec import Experiment
-from jaxrl_course.node import NON_NEGATIVE, POSITIVE, checked
 from jaxrl_course.policy import typed_key
 from jaxrl_course.rollout.lanes import NO_VALID_ACTION
-from jaxrl_course.types import Key
 
 Directory = str | os.PathLike[str]
 

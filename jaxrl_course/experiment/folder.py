@@ -19,7 +19,7 @@ import numpy as np
 
 from jaxrl_course import checkpoint, npz, registry
 from jaxrl_course.checkpoint import Arrays
-from jaxrl_course.errors import InputError
+from jaxrl_course.core.errors import InputError
 from jaxrl_course.experiment import files, migrations
 from jaxrl_course.experiment.describe import NotStored, describe, differences, rebuild
 from jaxrl_course.experiment.outcome import Outcome

@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from jaxrl_course.errors import InputError
+from jaxrl_course.core.errors import InputError
 
 
 def tensorboard(directory: str | os.PathLike[str]) -> Callable[[Any], None]:

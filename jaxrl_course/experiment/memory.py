@@ -8,11 +8,11 @@ import psutil
 
 from jaxrl_course import container, loop
 from jaxrl_course.agent import Agent
+from jaxrl_course.core.errors import InputError
+from jaxrl_course.core.trees import nbytes
 from jaxrl_course.envs.task import Task, step_shapes
-from jaxrl_course.errors import InputError
 from jaxrl_course.experiment.spec import Experiment
 from jaxrl_course.networks.modules import is_image
-from jaxrl_course.ops.trees import nbytes
 
 # A CPU device takes its runs in turn and copies each state on the way, so a wider wave only costs.
 _CPU_WAVE_BYTES = 32 * 2**20

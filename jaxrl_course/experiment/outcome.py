@@ -11,9 +11,9 @@ import numpy as np
 from jaxrl_course import checkpoint, loop
 from jaxrl_course.agent import State
 from jaxrl_course.checkpoint import Arrays
-from jaxrl_course.errors import InputError
+from jaxrl_course.core.errors import InputError
+from jaxrl_course.core.types import Tree
 from jaxrl_course.experiment.spec import Experiment
-from jaxrl_course.types import Tree
 
 LOG_MEAN, LOG_COUNT, EVALUATION = "log.mean.", "log.count.", "evaluation."
 

@@ -14,10 +14,10 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, Sharding, SingleDeviceSharding
 
 from jaxrl_course import loop
+from jaxrl_course.core.trees import LANE_AXIS, take
+from jaxrl_course.core.types import Tree
 from jaxrl_course.experiment.memory import vectorizes
 from jaxrl_course.experiment.spec import Experiment
-from jaxrl_course.ops.trees import LANE_AXIS, take
-from jaxrl_course.types import Tree
 
 RUN_AXIS = "runs"
 # Below this many steps an iteration, summing gradients across devices costs more than it saves.

@@ -9,11 +9,11 @@ import numpy as np
 
 from jaxrl_course import loop, stats
 from jaxrl_course.agent import Agent, State
+from jaxrl_course.core.errors import InputError
+from jaxrl_course.core.settings import POSITIVE, checked
 from jaxrl_course.envs.task import Task
-from jaxrl_course.errors import InputError
 from jaxrl_course.experiment.outcome import EVALUATION, Outcome
 from jaxrl_course.experiment.spec import Experiment
-from jaxrl_course.node import POSITIVE, checked
 from jaxrl_course.policy import Policy
 from jaxrl_course.rollout.lanes import RETURN
 

@@ -10,11 +10,11 @@ import numpy as np
 from jax.core import Tracer
 from jaxtyping import Array
 
-from jaxrl_course.errors import InputError
+from jaxrl_course.core.errors import InputError
+from jaxrl_course.core.types import Tree, applied, features
 from jaxrl_course.networks.modules import is_image
 from jaxrl_course.ops.moments import Moments
 from jaxrl_course.spaces import Box, Discrete, Space
-from jaxrl_course.types import Tree, applied, features
 
 Normalizer = tuple[Moments | None, ...]  # one entry for each array of the observation
 

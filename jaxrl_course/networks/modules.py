@@ -10,10 +10,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jaxrl_course.core.types import Key, Tree
 from jaxrl_course.networks.convolution import convolve
 from jaxrl_course.ops import random
 from jaxrl_course.ops.losses import dueling
-from jaxrl_course.types import Key, Tree
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "tanh": jnp.tanh,

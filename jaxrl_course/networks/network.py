@@ -6,12 +6,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from jaxrl_course.errors import InputError
+from jaxrl_course.core.errors import InputError
+from jaxrl_course.core.pytree import Node
+from jaxrl_course.core.settings import setting
+from jaxrl_course.core.trees import merge_axes, select, split_axis, take
+from jaxrl_course.core.types import Key, Transition, Tree
 from jaxrl_course.networks.inputs import Inputs
 from jaxrl_course.networks.modules import Model
-from jaxrl_course.node import Node, setting
-from jaxrl_course.ops.trees import merge_axes, select, split_axis, take
-from jaxrl_course.types import Key, Transition, Tree
 
 
 class Network(Node):

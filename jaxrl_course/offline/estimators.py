@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
-from jaxrl_course.errors import InputError
-from jaxrl_course.node import UNIT, check_type, checked
+from jaxrl_course.core.errors import InputError
+from jaxrl_course.core.settings import UNIT, check_type, checked
 from jaxrl_course.offline.dataset import STOP_REASONS, Dataset
 from jaxrl_course.offline.fitted_q import FittedQ, Steps
 from jaxrl_course.offline.learners import check_fits

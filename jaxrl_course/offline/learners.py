@@ -13,10 +13,11 @@ from jaxrl_course.agents.critics import init_critics, q_values
 from jaxrl_course.agents.deep import NeuralAgent, gamma, normalize_observations, reward_scale
 from jaxrl_course.agents.off_policy import batch_size, check_bounded, tau
 from jaxrl_course.agents.sac import soft_policy, soft_state_value, taken_values
+from jaxrl_course.core.errors import InputError
+from jaxrl_course.core.settings import COUNT, NON_NEGATIVE, POSITIVE, UNIT, Rule, setting
+from jaxrl_course.core.types import Key, Metrics, Tree
 from jaxrl_course.envs.task import Task
-from jaxrl_course.errors import InputError
 from jaxrl_course.networks.inputs import Inputs, update_normalizer
-from jaxrl_course.node import COUNT, NON_NEGATIVE, POSITIVE, UNIT, Rule, setting
 from jaxrl_course.offline.dataset import Dataset
 from jaxrl_course.ops import optimizer, random
 from jaxrl_course.ops.losses import masked_mean, polyak
@@ -24,7 +25,6 @@ from jaxrl_course.ops.returns import td_target
 from jaxrl_course.policy import Policy, masked
 from jaxrl_course.replay import Batch
 from jaxrl_course.spaces import Box, Discrete
-from jaxrl_course.types import Key, Metrics, Tree
 
 _DATASET = Rule(lambda x: x is None or isinstance(x, Dataset), "an rl.Dataset")
 

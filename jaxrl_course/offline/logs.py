@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from jaxrl_course.errors import InputError
+from jaxrl_course.core.errors import InputError
 from jaxrl_course.offline.dataset import Dataset
 from jaxrl_course.ops.precision import check_float32
 from jaxrl_course.sheets import Sheet, read_sheet

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from jaxrl_course.types import Tree
+from jaxrl_course.core.types import Tree
 
 
 def once(function: Callable[..., Tree], *args: Tree) -> Tree:

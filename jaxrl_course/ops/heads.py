@@ -11,11 +11,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from jaxrl_course.node import Node
+from jaxrl_course.core.pytree import Node
+from jaxrl_course.core.types import Key
 from jaxrl_course.ops import random, small
 from jaxrl_course.ops.fusion import once
 from jaxrl_course.ops.losses import pick
-from jaxrl_course.types import Key
 
 # The output of a masked action. It is finite so that probability times logit is 0, not NaN.
 MASKED = -1e30

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxrl_course.ops.trees import select
-from jaxrl_course.types import Mean, Scalar
+from jaxrl_course.core.trees import select
+from jaxrl_course.core.types import Mean, Scalar
 
 # Plain dual ascent circles the limit. A proportional term damps that (Stooke et al., 2020).
 _DAMPING = 10.0

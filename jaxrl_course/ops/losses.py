@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Bool, Float
 
-from jaxrl_course.types import Scalar, Tree
+from jaxrl_course.core.types import Scalar, Tree
 
 
 def clipped_objective(

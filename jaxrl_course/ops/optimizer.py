@@ -3,7 +3,7 @@
 import jax
 import optax
 
-from jaxrl_course.types import Scalar, Tree
+from jaxrl_course.core.types import Scalar, Tree
 
 _ADAM = optax.scale_by_adam(eps=1e-7)
 

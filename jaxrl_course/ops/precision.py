@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from jaxtyping import Float
 
-from jaxrl_course.errors import InputError
+from jaxrl_course.core.errors import InputError
 
 
 def check_float32(names: Sequence[str], values: Float[np.ndarray, "rows columns"]) -> None:

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from jaxrl_course.types import Scalar, Transition
+from jaxrl_course.core.types import Scalar, Transition
 
 
 def td_target(reward: Any, discount: Any, next_value: Any) -> Any:

@@ -10,11 +10,11 @@ import numpy as np
 from matplotlib import colormaps
 from PIL import Image, ImageDraw, UnidentifiedImageError
 
+from jaxrl_course.core.errors import InputError
+from jaxrl_course.core.settings import check_type
 from jaxrl_course.envs.gridworld import GridWorld, parse
 from jaxrl_course.envs.wrappers import StackObservations, Wrapper, unwrapped
-from jaxrl_course.errors import InputError
 from jaxrl_course.networks.modules import is_image
-from jaxrl_course.node import check_type
 from jaxrl_course.plotting.grids import COLOURS
 from jaxrl_course.policy import Policy
 from jaxrl_course.registry import make

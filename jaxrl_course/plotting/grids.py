@@ -6,10 +6,10 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from jaxrl_course import planning
+from jaxrl_course.core.errors import InputError
 from jaxrl_course.envs.finite import transitions_of
 from jaxrl_course.envs.gridworld import MOVES, GridWorld, parse
 from jaxrl_course.envs.wrappers import unwrapped
-from jaxrl_course.errors import InputError
 from jaxrl_course.plotting.style import panels
 from jaxrl_course.policy import Policy
 from jaxrl_course.registry import make

@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from jaxrl_course import stats
-from jaxrl_course.errors import InputError
+from jaxrl_course.core.errors import InputError
 from jaxrl_course.named import by_name, check_evaluated, only
 from jaxrl_course.plotting.style import axes, legend, plain, series, short
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from jaxrl_course.errors import InputError
+from jaxrl_course.core.errors import InputError
 
 _COLUMN = re.compile(r"(chosen|rejected)_(.+)")
 

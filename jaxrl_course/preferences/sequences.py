@@ -8,14 +8,14 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 from scipy.special import softmax
 
+from jaxrl_course.core.errors import InputError
+from jaxrl_course.core.settings import POSITIVE, checked
+from jaxrl_course.core.types import REFERENCE_LOGITS, Key
 from jaxrl_course.envs.task import Task
 from jaxrl_course.envs.tokens import Sequences, Tokens
-from jaxrl_course.errors import InputError
-from jaxrl_course.node import POSITIVE, checked
 from jaxrl_course.ops.heads import Categorical
 from jaxrl_course.policy import Policy
 from jaxrl_course.registry import make
-from jaxrl_course.types import REFERENCE_LOGITS, Key
 
 MOST_SEQUENCES = 200_000
 

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-from jaxrl_course.ops.trees import cast_like
+from jaxrl_course.core.trees import cast_like
+from jaxrl_course.core.types import Key, Mean, Metrics, Tree
 from jaxrl_course.rollout.episodes import Episodes
-from jaxrl_course.types import Key, Mean, Metrics, Tree
 
 
 def spend(

@@ -10,11 +10,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxrl_course.core.trees import take
+from jaxrl_course.core.types import Key, Mean, Transition, Tree
 from jaxrl_course.envs.task import Task
-from jaxrl_course.ops.trees import take
 from jaxrl_course.policy import Policy
 from jaxrl_course.rollout.lanes import LENGTH, Lanes, restart_lanes, start_lanes, step_lanes
-from jaxrl_course.types import Key, Mean, Transition, Tree
 
 
 class Episodes(NamedTuple):

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxrl_course.core.trees import cast_like, select
+from jaxrl_course.core.types import UNSHAPED_REWARD, Key, Transition, Tree
 from jaxrl_course.envs.task import Task, reset_task, step_shapes, step_task
-from jaxrl_course.ops.trees import cast_like, select
 from jaxrl_course.policy import Policy, action_mask
-from jaxrl_course.types import UNSHAPED_REWARD, Key, Transition, Tree
 
 RETURN, LENGTH, NO_VALID_ACTION = "episode_return", "episode_length", "no_valid_action"
 

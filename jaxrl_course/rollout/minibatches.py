@@ -5,10 +5,10 @@ from collections.abc import Callable
 import jax
 from jaxtyping import Array
 
-from jaxrl_course.errors import InputError
+from jaxrl_course.core.errors import InputError
+from jaxrl_course.core.trees import merge_axes, pack, spread
+from jaxrl_course.core.types import Key, Tree
 from jaxrl_course.ops.random import permutations
-from jaxrl_course.ops.trees import merge_axes, pack, spread
-from jaxrl_course.types import Key, Tree
 
 
 def scan_minibatches(

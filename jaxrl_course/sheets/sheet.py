@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float
 
-from jaxrl_course.errors import InputError
+from jaxrl_course.core.errors import InputError
 from jaxrl_course.sheets import marks
 
 _TRUTH = {"true": "1", "yes": "1", "false": "0", "no": "0"}

@@ -6,18 +6,18 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxrl_course.agent import Clock, State
+from jaxrl_course.core.errors import InputError
+from jaxrl_course.core.settings import NON_NEGATIVE, UNIT, Rule, setting
+from jaxrl_course.core.types import Key, Metrics, Tree
 from jaxrl_course.envs.routing import Routing
 from jaxrl_course.envs.task import Task
 from jaxrl_course.envs.warehouse import CAPACITY, CHARGE, DELIVER, Warehouse, distances
 from jaxrl_course.envs.wrappers import unwrapped
-from jaxrl_course.errors import InputError
 from jaxrl_course.networks.inputs import Inputs
 from jaxrl_course.networks.network import Network
-from jaxrl_course.node import NON_NEGATIVE, UNIT, Rule, setting
 from jaxrl_course.ops.heads import EpsilonGreedy
 from jaxrl_course.policy import Policy
 from jaxrl_course.tabular.single import SingleLane
-from jaxrl_course.types import Key, Metrics, Tree
 
 
 class Scores(Network):

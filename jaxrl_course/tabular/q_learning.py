@@ -7,14 +7,14 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxrl_course.agent import Clock, State
+from jaxrl_course.core.settings import Rule, setting
+from jaxrl_course.core.types import Key, Metrics, Transition
 from jaxrl_course.envs.task import Task
-from jaxrl_course.node import Rule, setting
 from jaxrl_course.ops import heads, random
 from jaxrl_course.ops.losses import pick
 from jaxrl_course.ops.returns import td_target
 from jaxrl_course.policy import Policy, masked
 from jaxrl_course.tabular.table import TabularAgent, nudge
-from jaxrl_course.types import Key, Metrics, Transition
 
 
 def expected_value(head: Any, q: Float[Array, "*batch A"]) -> Float[Array, "*batch"]:

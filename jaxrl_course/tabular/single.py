@@ -5,13 +5,13 @@ from typing import ClassVar
 import jax
 
 from jaxrl_course.agent import Agent, State
+from jaxrl_course.core.trees import take
+from jaxrl_course.core.types import Key, Metrics, Transition
 from jaxrl_course.envs.task import Task
-from jaxrl_course.ops.trees import take
 from jaxrl_course.policy import Policy
 from jaxrl_course.rollout.lanes import start_lanes
 from jaxrl_course.rollout.stream import stream
 from jaxrl_course.spaces import Discrete
-from jaxrl_course.types import Key, Metrics, Transition
 
 
 class SingleLane(Agent):

@@ -7,15 +7,15 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from jaxrl_course.agent import Clock, State
+from jaxrl_course.core.errors import InputError
+from jaxrl_course.core.settings import FRACTION, UNIT, setting
+from jaxrl_course.core.types import Key, Scalar, Tree
 from jaxrl_course.envs.task import Task
-from jaxrl_course.errors import InputError
 from jaxrl_course.networks.inputs import Inputs
 from jaxrl_course.networks.network import Network
-from jaxrl_course.node import FRACTION, UNIT, setting
 from jaxrl_course.ops.heads import EpsilonGreedy
 from jaxrl_course.policy import Policy
 from jaxrl_course.tabular.single import SingleLane
-from jaxrl_course.types import Key, Scalar, Tree
 
 
 class Table(Network):

@@ -8,10 +8,10 @@ import scipy.stats
 from helpers import KEY, Counter, random_policy
 
 import jaxrl_course as rl
+from jaxrl_course.core.trees import pack
 from jaxrl_course.networks.convolution import convolve, stock_convolution
 from jaxrl_course.ops import random, small, sum_tree
 from jaxrl_course.ops.fusion import once
-from jaxrl_course.ops.trees import pack
 from jaxrl_course.rollout.minibatches import scan_minibatches
 
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool
 
-from jaxrl_course.types import Tree
+from jaxrl_course.core.types import Tree
 
 LANE_AXIS = "lanes"
 

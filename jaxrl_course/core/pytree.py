@@ -1,0 +1,104 @@
+"""The base of agents, tasks and policies: a frozen dataclass that is a pytree."""
+
+import copy
+import dataclasses
+import inspect
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any, Self, dataclass_transform
+
+import jax
+import numpy as np
+
+from jaxrl_course.core.settings import (
+    checked,
+    unknown,
+)
+
+
+def annotation(field: dataclasses.Field) -> str:
+    """A field's declared type as text, such as `float | None`."""
+    return field.type.__name__ if type(field.type) is type else str(field.type)
+
+
+_STATIC_TYPES = re.compile(r"(typing\.|collections\.abc\.)?(int|bool|str|tuple|Literal|Callable)\b")
+
+
+@dataclass_transform(kw_only_default=True, frozen_default=True)
+class Node:
+    """A frozen dataclass that is a pytree.
+
+    Fields annotated `int`, `bool`, `str`, `tuple` or `Callable` are static: they may decide
+    shapes, and changing one compiles again. All others are leaves, which can be traced and swept.
+    """
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        _inherit_declarations(cls)
+        dataclasses.dataclass(frozen=True, kw_only=True, eq=False)(cls)
+        fields = cls.fields()
+        static = [
+            name
+            for name, field in fields.items()
+            if field.metadata.get("static") or _STATIC_TYPES.match(annotation(field))
+        ]
+        leaves = [name for name in fields if name not in static]
+
+        def flatten(node: Node) -> tuple[list[Any], tuple[Any, ...]]:
+            children = [(jax.tree_util.GetAttrKey(name), getattr(node, name)) for name in leaves]
+            return children, tuple(getattr(node, name) for name in static)
+
+        def unflatten(fixed: tuple[Any, ...], children: Iterable[Any]) -> Node:
+            node = object.__new__(cls)  # JAX rebuilds trees from placeholders: skip the checks.
+            vars(node).update(zip(static + leaves, (*fixed, *children), strict=True))
+            return node
+
+        jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
+
+    def __post_init__(self) -> None:
+        for name, field in self.fields().items():
+            rule = field.metadata.get("rule")
+            vars(self)[name] = checked(name, getattr(self, name), annotation(field), rule)
+        self.validate()
+
+    def __eq__(self, other: object) -> bool:
+        (ours, shape), (theirs, other_shape) = jax.tree.flatten(self), jax.tree.flatten(other)
+        return shape == other_shape and all(map(np.array_equal, ours, theirs))
+
+    def __hash__(self) -> int:
+        return hash(jax.tree.structure(self))
+
+    @classmethod
+    def fields(cls) -> dict[str, dataclasses.Field]:
+        return {field.name: field for field in dataclasses.fields(cls)}  # pyright: ignore[reportArgumentType]
+
+    def validate(self) -> None:
+        """Raise ValueError if the settings do not fit each other."""
+
+    def settings(self) -> dict[str, Any]:
+        """Everything that `replace` can change, by name."""
+        return {name: getattr(self, name) for name in self.fields()}
+
+    def replace(self, /, **changes: Any) -> Self:
+        """A checked copy with some settings changed."""
+        known = self.settings()
+        for name in changes:
+            if name not in known:
+                raise unknown(f"{type(self).__name__} setting", name, known)
+        return self._replace(changes)
+
+    def _replace(self, changes: Mapping[str, Any]) -> Self:
+        changed = copy.copy(self)
+        vars(changed).update(changes)
+        changed.__post_init__()
+        return changed
+
+
+def _inherit_declarations(cls: type) -> None:
+    """Let a subclass give a field a new default and keep its type, help and rule."""
+    annotations = dict(inspect.get_annotations(cls))
+    for name, field in getattr(cls, "__dataclass_fields__", {}).items():
+        if name in vars(cls) and not isinstance(vars(cls)[name], dataclasses.Field):
+            annotations.setdefault(name, field.type)
+            setattr(cls, name, dataclasses.field(default=vars(cls)[name], metadata=field.metadata))
+    cls.__annotations__ = annotations
