@@ -12,9 +12,9 @@ import jax.numpy as jnp
 from peers.workloads import WORKLOADS
 
 import jaxrl_course as rl
+from jaxrl_course.backends.cpu.convolution import stock_convolution
 from jaxrl_course.bench import figures, measure, throughput
 from jaxrl_course.experiment import program
-from jaxrl_course.networks.convolution import stock_convolution
 from jaxrl_course.networks.modules import Torso
 
 TASK = "CartPole-v1"

@@ -69,4 +69,4 @@ def __dir__() -> list[str]:
 # CPU devices must be asked for before JAX starts, and a script's next import may start it. The
 # `jaxrl` command asks for itself, so that its help does not wait for JAX.
 if not (sys.argv and Path(sys.argv[0]).stem == "jaxrl"):
-    importlib.import_module(f"{__name__}.backend").use_every_core()
+    importlib.import_module(f"{__name__}.backends.startup").use_every_core()

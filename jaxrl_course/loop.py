@@ -12,12 +12,12 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxrl_course.agent import Agent, Clock, State
+from jaxrl_course.backends.random import nth
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.pytree import Node
 from jaxrl_course.core.trees import cast_like, take
 from jaxrl_course.core.types import Key, Mean, Metrics
 from jaxrl_course.envs.task import Task
-from jaxrl_course.ops.random import nth
 from jaxrl_course.policy import Policy
 from jaxrl_course.rollout.episodes import play_new
 

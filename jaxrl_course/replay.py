@@ -11,10 +11,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from jaxrl_course.core.trees import pack, spread, take
+from jaxrl_course.backends import random
+from jaxrl_course.backends.cpu.fusion import once
+from jaxrl_course.backends.cpu.packing import pack
+from jaxrl_course.backends.sharding import spread
+from jaxrl_course.core.trees import take
 from jaxrl_course.core.types import Key, Scalar, Transition, Tree
-from jaxrl_course.ops import random, sum_tree
-from jaxrl_course.ops.fusion import once
+from jaxrl_course.ops import sum_tree
 from jaxrl_course.ops.returns import n_step
 
 

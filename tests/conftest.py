@@ -38,10 +38,10 @@ def pytest_runtest_protocol(item):
 @pytest.fixture(autouse=True, scope="session")
 def _compilation_cache(request):
     """Tests, and the commands they start, share a cache in the checkout and leave the user's alone."""
-    from jaxrl_course import backend
+    from jaxrl_course.backends import startup
 
     os.environ["XDG_CACHE_HOME"] = str(request.config.rootpath / ".jax_cache")
-    backend.use_compilation_cache()
+    startup.use_compilation_cache()
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from jaxrl_course.agent import Agent, Clock, State
+from jaxrl_course.backends.random import fan_out
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.settings import FRACTION, POSITIVE, UNIT, Rule, one_of, setting
 from jaxrl_course.core.types import Key, Metrics, Scalar, Transition, Tree
@@ -19,7 +20,6 @@ from jaxrl_course.networks.network import Network, Neural
 from jaxrl_course.ops import optimizer
 from jaxrl_course.ops.heads import Categorical, EpsilonGreedy, Gaussian
 from jaxrl_course.ops.moments import Moments
-from jaxrl_course.ops.random import fan_out
 from jaxrl_course.ops.returns import discounted_sum
 from jaxrl_course.policy import Policy, action_count
 from jaxrl_course.rollout.lanes import start_lanes

@@ -11,6 +11,7 @@ from jaxrl_course import replay
 from jaxrl_course.agent import Clock, State
 from jaxrl_course.agents.deep import Exploring, linear_decay
 from jaxrl_course.agents.off_policy import OffPolicy, tau
+from jaxrl_course.backends.random import fan_out
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.settings import COUNT, POSITIVE, UNIT, Rule, one_of, setting
 from jaxrl_course.core.types import Key, Metrics, Tree
@@ -19,7 +20,6 @@ from jaxrl_course.networks.network import Network, Neural
 from jaxrl_course.ops import distributional
 from jaxrl_course.ops.heads import EpsilonGreedy, HeldEpsilonGreedy
 from jaxrl_course.ops.losses import pick, polyak
-from jaxrl_course.ops.random import fan_out
 from jaxrl_course.ops.returns import td_target
 from jaxrl_course.policy import Policy, masked
 from jaxrl_course.replay import Batch, Replay

@@ -11,13 +11,13 @@ from jaxtyping import Array, Int
 from jaxrl_course import replay
 from jaxrl_course.agent import Clock, State
 from jaxrl_course.agents.deep import OnlineAgent
+from jaxrl_course.backends.random import fan_out, nth
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.settings import FRACTION, NON_NEGATIVE, POSITIVE, Rule, setting
 from jaxrl_course.core.trees import cast_like, take
 from jaxrl_course.core.types import Key, Mean, Metrics, Tree
 from jaxrl_course.envs.task import Task
 from jaxrl_course.ops.heads import Gaussian, WarmUp
-from jaxrl_course.ops.random import fan_out, nth
 from jaxrl_course.policy import Policy
 from jaxrl_course.replay import Batch, Replay
 from jaxrl_course.rollout.lanes import step_lanes

@@ -9,10 +9,11 @@ from jaxtyping import Array
 from jaxrl_course.agent import Clock, State
 from jaxrl_course.agents.critics import init_critics, q_values
 from jaxrl_course.agents.off_policy import OffPolicy, tau
+from jaxrl_course.backends import random
 from jaxrl_course.core.settings import COUNT, NON_NEGATIVE, setting
 from jaxrl_course.core.types import Key, Metrics, Tree
 from jaxrl_course.envs.task import Task
-from jaxrl_course.ops import heads, optimizer, random
+from jaxrl_course.ops import heads, optimizer
 from jaxrl_course.ops.losses import polyak
 from jaxrl_course.ops.returns import td_target
 from jaxrl_course.policy import Policy

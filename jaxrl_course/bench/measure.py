@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 
-from jaxrl_course import backend
+from jaxrl_course.backends import startup
 from jaxrl_course.core.settings import POSITIVE, checked
 from jaxrl_course.experiment.api import run
 from jaxrl_course.experiment.folder import versions
@@ -24,9 +24,9 @@ def machine() -> dict[str, Any]:
     models = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
     return {
         "backend": jax.default_backend(),
-        "devices": backend.describe_devices(),
+        "devices": startup.describe_devices(),
         "processor": models[0] if models else platform.processor(),
-        "cores": backend.cpu_cores(),
+        "cores": startup.cpu_cores(),
         "versions": versions(),
     }
 

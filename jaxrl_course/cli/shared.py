@@ -46,10 +46,10 @@ def command(commands: Any, name: str, run: Callable[[Arguments], None], json: bo
 
 
 def start_jax() -> None:
-    from jaxrl_course import backend
+    from jaxrl_course.backends import startup
 
-    backend.use_every_core()
-    backend.use_compilation_cache()
+    startup.use_every_core()
+    startup.use_compilation_cache()
 
 
 def check_outputs(args: Arguments) -> None:

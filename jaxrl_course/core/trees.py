@@ -1,16 +1,12 @@
 """Operations on every array of a pytree at once."""
 
 import math
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, ArrayLike, Bool
 
 from jaxrl_course.core.types import Tree
-
-LANE_AXIS = "lanes"
 
 
 def select(condition: Bool[ArrayLike, "*batch"], chosen: Tree, other: Tree) -> Tree:
@@ -53,49 +49,3 @@ def cast_like(tree: Tree, model: Tree) -> Tree:
 
 def nbytes(tree: Tree) -> int:
     return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(tree))
-
-
-def pack(tree: Tree) -> tuple[list[Array], Callable[[list[Array]], Tree]]:
-    """Join a batch's narrow fields into one matrix, so that drawing a row is one gather.
-
-    Returns the arrays, and a function that turns any rows of them back into the tree. Wide
-    fields, such as images, keep their own arrays and dtypes.
-    """
-    leaves, structure = jax.tree.flatten(tree)
-    widths = [math.prod(x.shape[1:]) for x in leaves]
-    exact = (jnp.float32, jnp.int32, jnp.bool_)
-    narrow = [i for i, x in enumerate(leaves) if widths[i] <= 32 and x.dtype in exact]
-    wide = [i for i in range(len(leaves)) if i not in narrow]
-    offsets = np.cumsum([0] + [widths[i] for i in narrow])
-
-    def to_words(x: Array) -> Array:
-        return (x.astype(jnp.int32) if x.dtype == bool else x.view(jnp.int32)).reshape(len(x), -1)
-
-    def unpack(arrays: list[Array]) -> Tree:
-        restored = dict(zip(wide, arrays[1:], strict=True))
-        for i, start in zip(narrow, offsets, strict=False):
-            words = arrays[0][..., start : start + widths[i]]
-            field = words != 0 if leaves[i].dtype == bool else words.view(leaves[i].dtype)
-            restored[i] = field.reshape(words.shape[:-1] + leaves[i].shape[1:])
-        return jax.tree.unflatten(structure, [restored[i] for i in range(len(leaves))])
-
-    matrix = jnp.concatenate([to_words(leaves[i]) for i in narrow], axis=1)
-    return [matrix, *(leaves[i] for i in wide)], unpack
-
-
-def spread(tree: Tree, axis: int | None = 0) -> Tree:
-    """Split `axis` over the devices when one run has several; `None` gives each a whole copy.
-
-    The compiler then adds the sums across devices, so agents hold no collective operations and
-    draw the same random numbers on any number of devices.
-    """
-    mesh = jax.sharding.get_abstract_mesh()
-    if LANE_AXIS not in mesh.axis_names:
-        return tree
-
-    def place(x: Array) -> Array:
-        divides = axis is not None and x.shape[axis] % mesh.shape[LANE_AXIS] == 0
-        names = [None] * axis + [LANE_AXIS] if divides and axis is not None else []
-        return jax.lax.with_sharding_constraint(x, jax.P(*names))
-
-    return jax.tree.map(place, tree)

@@ -8,11 +8,12 @@ import numpy as np
 from jax.core import Tracer
 from jaxtyping import Array, Float
 
+from jaxrl_course.backends import random
+from jaxrl_course.backends.cpu import reductions
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.settings import COUNT, NON_NEGATIVE, numbers, one_of, setting
 from jaxrl_course.core.types import Key, TimeStep
 from jaxrl_course.envs.task import Task
-from jaxrl_course.ops import random, small
 from jaxrl_course.ops.losses import pick
 from jaxrl_course.spaces import Discrete
 
@@ -64,7 +65,7 @@ class Bandit(Task):
 
     def step(self, state: Float[Array, "arms"], action: Array, key: Key) -> tuple[Array, TimeStep]:
         draws = random.normal(key, (1 if self.drift is None else 1 + self.arms,))
-        mean, best = pick(state, action), small.maximum(state)
+        mean, best = pick(state, action), reductions.maximum(state)
         info = {"regret": best - mean, "best_arm": mean == best}
         if self.drift is not None:
             state = state + self.drift * draws[1:]

@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxrl_course.backends import random
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.settings import UNIT, setting
 from jaxrl_course.core.types import Key, TimeStep
 from jaxrl_course.envs.finite import Tables, Transitions
 from jaxrl_course.envs.task import Task
-from jaxrl_course.ops import random
 from jaxrl_course.spaces import Discrete, Grid
 
 MOVES = ((-1, 0), (0, 1), (1, 0), (0, -1))  # up, right, down, left

@@ -12,6 +12,7 @@ from jaxtyping import Array, Float
 
 from jaxrl_course import loop
 from jaxrl_course.agent import Agent, State
+from jaxrl_course.backends.hosts import agree
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.settings import NON_NEGATIVE, POSITIVE, checked
 from jaxrl_course.core.types import Key
@@ -20,7 +21,7 @@ from jaxrl_course.experiment import memory
 from jaxrl_course.experiment.driver import Driver
 from jaxrl_course.experiment.folder import Folder
 from jaxrl_course.experiment.outcome import LOG_MEAN
-from jaxrl_course.experiment.program import agree, spreads_lanes
+from jaxrl_course.experiment.program import spreads_lanes
 from jaxrl_course.experiment.result import Result
 from jaxrl_course.experiment.spec import Experiment
 from jaxrl_course.policy import typed_key

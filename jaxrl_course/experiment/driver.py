@@ -12,10 +12,12 @@ import jax
 import numpy as np
 from tqdm.auto import tqdm
 
-from jaxrl_course import backend, checkpoint, loop
+from jaxrl_course import checkpoint, loop
+from jaxrl_course.backends import startup
+from jaxrl_course.backends.hosts import agree, to_host
 from jaxrl_course.experiment.folder import METRICS, RUNS, Folder
 from jaxrl_course.experiment.outcome import EVALUATION, Outcome, log_arrays
-from jaxrl_course.experiment.program import Arguments, Layout, Program, agree, program_for, to_host
+from jaxrl_course.experiment.program import Arguments, Layout, Program, program_for
 from jaxrl_course.experiment.result import Result
 from jaxrl_course.experiment.spec import Experiment
 from jaxrl_course.experiment.stopping import Stop
@@ -57,7 +59,7 @@ class Driver:
         if self.progress:
             runs = f"{experiment.size:,} run{'s' * (experiment.size > 1)}"
             what = f"{type(experiment.agent).__name__} on {experiment.task.name}"
-            print(f"{what}: {runs}, using {backend.describe_devices()}", file=sys.stderr)
+            print(f"{what}: {runs}, using {startup.describe_devices()}", file=sys.stderr)
         self.bar = tqdm(total=total, unit="step", unit_scale=True, disable=not self.progress)
         signals = (signal.SIGINT, signal.SIGTERM) if self.folder else ()
         try:

@@ -6,8 +6,9 @@ from typing import NamedTuple
 import jax
 import psutil
 
-from jaxrl_course import container, loop
+from jaxrl_course import loop
 from jaxrl_course.agent import Agent
+from jaxrl_course.backends import container
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.trees import nbytes
 from jaxrl_course.envs.task import Task, step_shapes

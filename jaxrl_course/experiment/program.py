@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, Sharding, SingleDeviceSharding
 
 from jaxrl_course import loop
-from jaxrl_course.core.trees import LANE_AXIS, take
+from jaxrl_course.backends.sharding import LANE_AXIS
+from jaxrl_course.core.trees import take
 from jaxrl_course.core.types import Tree
 from jaxrl_course.experiment.memory import vectorizes
 from jaxrl_course.experiment.spec import Experiment
@@ -182,17 +182,3 @@ def _place(tree: Tree, sharding: Sharding) -> Tree:
     return jax.tree.map(
         lambda x: jax.make_array_from_callback(x.shape, sharding, lambda index: x[index]), tree
     )
-
-
-def to_host(tree: Tree, count: int) -> Tree:
-    """The first `count` runs of every array, as NumPy, on every host."""
-    if jax.process_count() > 1:
-        tree = multihost_utils.process_allgather(tree, tiled=True)
-    return jax.tree.map(lambda x: np.array(x)[:count], tree)
-
-
-def agree(*values: int) -> list[int]:
-    """The largest of each value over the hosts, so that all make the same decision."""
-    if jax.process_count() == 1:
-        return list(values)
-    return np.max(multihost_utils.process_allgather(np.array(values, np.int32)), axis=0).tolist()

@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jaxrl_course.backends import random
+from jaxrl_course.backends.cpu.convolution import convolve
 from jaxrl_course.core.types import Key, Tree
-from jaxrl_course.networks.convolution import convolve
-from jaxrl_course.ops import random
 from jaxrl_course.ops.losses import dueling
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {

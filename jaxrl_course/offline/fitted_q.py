@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxrl_course.backends import random
 from jaxrl_course.networks.modules import Model, Torso
-from jaxrl_course.ops import optimizer, random
+from jaxrl_course.ops import optimizer
 from jaxrl_course.ops.losses import pick, polyak
 
 MOST_TABLE_STATES = 500

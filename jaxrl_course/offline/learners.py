@@ -13,13 +13,14 @@ from jaxrl_course.agents.critics import init_critics, q_values
 from jaxrl_course.agents.deep import NeuralAgent, gamma, normalize_observations, reward_scale
 from jaxrl_course.agents.off_policy import batch_size, check_bounded, tau
 from jaxrl_course.agents.sac import soft_policy, soft_state_value, taken_values
+from jaxrl_course.backends import random
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.settings import COUNT, NON_NEGATIVE, POSITIVE, UNIT, Rule, setting
 from jaxrl_course.core.types import Key, Metrics, Tree
 from jaxrl_course.envs.task import Task
 from jaxrl_course.networks.inputs import Inputs, update_normalizer
 from jaxrl_course.offline.dataset import Dataset
-from jaxrl_course.ops import optimizer, random
+from jaxrl_course.ops import optimizer
 from jaxrl_course.ops.losses import masked_mean, polyak
 from jaxrl_course.ops.returns import td_target
 from jaxrl_course.policy import Policy, masked

@@ -11,10 +11,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from jaxrl_course.backends import random
+from jaxrl_course.backends.cpu import reductions
+from jaxrl_course.backends.cpu.fusion import once
 from jaxrl_course.core.pytree import Node
 from jaxrl_course.core.types import Key
-from jaxrl_course.ops import random, small
-from jaxrl_course.ops.fusion import once
 from jaxrl_course.ops.losses import pick
 
 # The output of a masked action. It is finite so that probability times logit is 0, not NaN.
@@ -50,7 +51,7 @@ class DiscreteHead(Head):
         raise NotImplementedError
 
     def mode(self, output: Output) -> Array:
-        return small.argmax(output)
+        return reductions.argmax(output)
 
     def log_prob(self, output: Output, action: Array) -> PerSample:
         return pick(self.log_probs(output), action)
@@ -88,15 +89,15 @@ class EpsilonGreedy(DiscreteHead):
         return random.uniform(key, (*shape, actions + 1))
 
     def sample(self, output: Output, noise: Array) -> Array:
-        best = output == small.maximum(output)[..., None]
+        best = output == reductions.maximum(output)[..., None]
         candidates = jnp.where(noise[..., :1] < self.epsilon, allowed(output), best)
-        return once(small.argmax, jnp.where(candidates, noise[..., 1:], -1.0))
+        return once(reductions.argmax, jnp.where(candidates, noise[..., 1:], -1.0))
 
     def probs(self, output: Output) -> Output:
         def uniform(among: Array) -> Array:
             return among / jnp.maximum(among.sum(-1, keepdims=True), 1)
 
-        best = output == small.maximum(output)[..., None]
+        best = output == reductions.maximum(output)[..., None]
         return self.epsilon * uniform(allowed(output)) + (1 - self.epsilon) * uniform(best)
 
     def log_probs(self, output: Output) -> Output:

@@ -9,12 +9,13 @@ from jaxtyping import Array
 
 from jaxrl_course.agent import Clock, State
 from jaxrl_course.agents.deep import NeuralAgent
+from jaxrl_course.backends import random
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.settings import POSITIVE, setting
 from jaxrl_course.core.types import Key, Metrics, Tree
 from jaxrl_course.envs.task import Task
 from jaxrl_course.envs.tokens import Tokens
-from jaxrl_course.ops import optimizer, random
+from jaxrl_course.ops import optimizer
 from jaxrl_course.policy import Policy
 from jaxrl_course.preferences.sequences import draw_comparisons, log_probability
 

@@ -12,10 +12,11 @@ import numpy as np
 from jaxtyping import Array, Float
 from scipy.special import expit
 
+from jaxrl_course.backends import random
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.pytree import Node
 from jaxrl_course.core.settings import NON_NEGATIVE, POSITIVE, Rule, checked
-from jaxrl_course.ops import optimizer, random
+from jaxrl_course.ops import optimizer
 from jaxrl_course.ops.precision import check_float32
 
 Rows = Float[np.ndarray, "N features"]

@@ -5,10 +5,12 @@ from collections.abc import Callable
 import jax
 from jaxtyping import Array
 
+from jaxrl_course.backends.cpu.packing import pack
+from jaxrl_course.backends.random import permutations
+from jaxrl_course.backends.sharding import spread
 from jaxrl_course.core.errors import InputError
-from jaxrl_course.core.trees import merge_axes, pack, spread
+from jaxrl_course.core.trees import merge_axes
 from jaxrl_course.core.types import Key, Tree
-from jaxrl_course.ops.random import permutations
 
 
 def scan_minibatches(

@@ -7,12 +7,13 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxrl_course.agent import Clock, State
+from jaxrl_course.backends import random
 from jaxrl_course.core.settings import FRACTION, NON_NEGATIVE, POSITIVE, UNIT, setting
 from jaxrl_course.core.types import Key, Metrics, Transition, Tree
 from jaxrl_course.envs.task import Task
 from jaxrl_course.networks.inputs import Inputs
 from jaxrl_course.networks.network import Network
-from jaxrl_course.ops import heads, random
+from jaxrl_course.ops import heads
 from jaxrl_course.policy import Policy
 from jaxrl_course.tabular.single import SingleLane
 

@@ -7,10 +7,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxrl_course.agent import Clock, State
+from jaxrl_course.backends import random
 from jaxrl_course.core.settings import Rule, setting
 from jaxrl_course.core.types import Key, Metrics, Transition
 from jaxrl_course.envs.task import Task
-from jaxrl_course.ops import heads, random
+from jaxrl_course.ops import heads
 from jaxrl_course.ops.losses import pick
 from jaxrl_course.ops.returns import td_target
 from jaxrl_course.policy import Policy, masked

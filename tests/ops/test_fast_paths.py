@@ -8,10 +8,12 @@ import scipy.stats
 from helpers import KEY, Counter, random_policy
 
 import jaxrl_course as rl
-from jaxrl_course.core.trees import pack
-from jaxrl_course.networks.convolution import convolve, stock_convolution
-from jaxrl_course.ops import random, small, sum_tree
-from jaxrl_course.ops.fusion import once
+from jaxrl_course.backends import random
+from jaxrl_course.backends.cpu import reductions
+from jaxrl_course.backends.cpu.convolution import convolve, stock_convolution
+from jaxrl_course.backends.cpu.fusion import once
+from jaxrl_course.backends.cpu.packing import pack
+from jaxrl_course.ops import sum_tree
 from jaxrl_course.rollout.minibatches import scan_minibatches
 
 
@@ -31,8 +33,8 @@ def test_convolution_and_its_gradient(stride):
 @pytest.mark.parametrize("width", [1, 5, 40])
 def test_short_reductions(width):
     x = jnp.round(random.normal(KEY, (200, width)))
-    np.testing.assert_array_equal(small.argmax(x), x.argmax(-1))
-    np.testing.assert_array_equal(small.maximum(x), x.max(-1))
+    np.testing.assert_array_equal(reductions.argmax(x), x.argmax(-1))
+    np.testing.assert_array_equal(reductions.maximum(x), x.max(-1))
 
 
 def test_once_changes_no_value_and_leaves_accelerators_no_branch():

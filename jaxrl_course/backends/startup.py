@@ -7,7 +7,7 @@ from pathlib import Path
 
 import jax
 
-from jaxrl_course import container
+from jaxrl_course.backends import container
 
 
 def cpu_cores() -> int:

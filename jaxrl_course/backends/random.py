@@ -13,8 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, UInt32
 
+from jaxrl_course.backends.cpu.fusion import once
 from jaxrl_course.core.types import Key
-from jaxrl_course.ops.fusion import once
 
 Shape = tuple[int, ...]
 

@@ -1,0 +1,1 @@
+"""Every choice that depends on the hardware. No other room knows which it is on."""

@@ -1,0 +1,1 @@
+"""Ways around XLA's CPU compiler. The other rooms reach them through `backends`."""

@@ -1,0 +1,26 @@
+"""One run's lanes over several devices."""
+
+import jax
+from jaxtyping import Array
+
+from jaxrl_course.core.types import Tree
+
+LANE_AXIS = "lanes"
+
+
+def spread(tree: Tree, axis: int | None = 0) -> Tree:
+    """Split `axis` over the devices when one run has several; `None` gives each a whole copy.
+
+    The compiler then adds the sums across devices, so agents hold no collective operations and
+    draw the same random numbers on any number of devices.
+    """
+    mesh = jax.sharding.get_abstract_mesh()
+    if LANE_AXIS not in mesh.axis_names:
+        return tree
+
+    def place(x: Array) -> Array:
+        divides = axis is not None and x.shape[axis] % mesh.shape[LANE_AXIS] == 0
+        names = [None] * axis + [LANE_AXIS] if divides and axis is not None else []
+        return jax.lax.with_sharding_constraint(x, jax.P(*names))
+
+    return jax.tree.map(place, tree)
