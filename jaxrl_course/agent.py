@@ -7,9 +7,9 @@ from jaxtyping import Array, Float, Int
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.pytree import Node
 from jaxrl_course.core.types import Key, Metrics, Tree
+from jaxrl_course.envs.spaces import Box, Discrete
 from jaxrl_course.envs.task import Task
-from jaxrl_course.policy import Policy
-from jaxrl_course.spaces import Box, Discrete
+from jaxrl_course.networks.policy import Policy
 
 
 class Clock(NamedTuple):

@@ -18,7 +18,7 @@ from jaxrl_course.core.pytree import Node
 from jaxrl_course.core.trees import cast_like, take
 from jaxrl_course.core.types import Key, Mean, Metrics
 from jaxrl_course.envs.task import Task
-from jaxrl_course.policy import Policy
+from jaxrl_course.networks.policy import Policy
 from jaxrl_course.rollout.episodes import play_new
 
 _TASK, _INIT, _STEP, _EVALUATE = range(4)

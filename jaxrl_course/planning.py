@@ -17,7 +17,7 @@ from jaxrl_course.core.settings import POSITIVE, UNIT, checked, numbers
 from jaxrl_course.core.types import ACTION_MASK
 from jaxrl_course.envs.finite import transitions_of
 from jaxrl_course.envs.task import Task
-from jaxrl_course.policy import Policy
+from jaxrl_course.networks.policy import Policy
 from jaxrl_course.registry import make
 
 __all__ = ["Solution", "optimality_gap", "policy_evaluation", "policy_iteration", "value_iteration"]

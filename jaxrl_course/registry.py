@@ -7,7 +7,7 @@ from typing import Any
 from jaxrl_course.agent import Agent
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.settings import unknown
-from jaxrl_course.envs import gymnax_task
+from jaxrl_course.envs.adapters import gymnax_task
 from jaxrl_course.envs.task import Task
 
 TASKS = {

@@ -12,7 +12,7 @@ from jaxrl_course.agents.critics import q_values
 from jaxrl_course.networks.inputs import Inputs
 from jaxrl_course.offline.estimators import _steps, importance_sampling
 from jaxrl_course.offline.fitted_q import FittedQ
-from jaxrl_course.ops.heads import EpsilonGreedy
+from jaxrl_course.ops.distributions import EpsilonGreedy
 from jaxrl_course.tabular.table import Table
 
 GRID = rl.make("GridWorld-v0", slip=0.1)

@@ -13,7 +13,7 @@ from sklearn.linear_model import LogisticRegression
 import jaxrl_course as rl
 from jaxrl_course import preferences
 from jaxrl_course.envs import tool_use
-from jaxrl_course.replay import Batch
+from jaxrl_course.rollout.replay import Batch
 
 CLEAN = "id,chosen_a,chosen_b,rejected_a,rejected_b\nx,1.5,2,0.25,3\ny,4,0.5,1,1\n"
 

@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxrl_course as rl
-from jaxrl_course import replay
 from jaxrl_course.bench.straggler import Countdown
 from jaxrl_course.core.types import Transition
+from jaxrl_course.rollout import replay
 
 
 def stream(task, length, lanes=1, key=KEY):

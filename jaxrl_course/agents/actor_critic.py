@@ -11,8 +11,8 @@ from jaxrl_course.core.settings import COUNT, NON_NEGATIVE, POSITIVE, UNIT, sett
 from jaxrl_course.core.types import Key, Transition, Tree
 from jaxrl_course.envs.task import Task
 from jaxrl_course.networks.network import Neural
+from jaxrl_course.networks.policy import Policy
 from jaxrl_course.ops.returns import gae
-from jaxrl_course.policy import Policy
 
 
 def entropy_coef(default: float) -> Any:

@@ -6,9 +6,9 @@ from jaxtyping import Array, Float
 
 from jaxrl_course.agents.deep import NeuralAgent
 from jaxrl_course.core.types import Key, Tree
+from jaxrl_course.envs.spaces import Box
 from jaxrl_course.envs.task import Task
 from jaxrl_course.networks.network import Neural
-from jaxrl_course.spaces import Box
 
 
 def _critic(agent: NeuralAgent, task: Task, params: Tree, normalizer: Tree) -> Neural:

@@ -13,18 +13,18 @@ from jaxrl_course.backends.random import fan_out
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.settings import FRACTION, POSITIVE, UNIT, Rule, one_of, setting
 from jaxrl_course.core.types import Key, Metrics, Scalar, Transition, Tree
+from jaxrl_course.envs.spaces import Box, Discrete
 from jaxrl_course.envs.task import Task
 from jaxrl_course.networks.inputs import Inputs, update_normalizer
 from jaxrl_course.networks.modules import ACTIVATIONS, Model, Torso
 from jaxrl_course.networks.network import Network, Neural
-from jaxrl_course.ops import optimizer
-from jaxrl_course.ops.heads import Categorical, EpsilonGreedy, Gaussian
+from jaxrl_course.networks.policy import Policy, action_count
+from jaxrl_course.ops import adam
+from jaxrl_course.ops.distributions import Categorical, EpsilonGreedy, Gaussian
 from jaxrl_course.ops.moments import Moments
 from jaxrl_course.ops.returns import discounted_sum
-from jaxrl_course.policy import Policy, action_count
 from jaxrl_course.rollout.lanes import start_lanes
 from jaxrl_course.rollout.stream import stream
-from jaxrl_course.spaces import Box, Discrete
 
 _MODULE = Rule(lambda x: x is None or isinstance(x, nn.Module), "a Flax Linen module")
 
@@ -89,7 +89,7 @@ class NeuralAgent(Agent):
         """One Adam step on `loss`. Returns the parameters, Adam's state and the loss's extras."""
         gradient, extras = jax.grad(loss, has_aux=True)(params)
         rate = self.step_size(clock)
-        return *optimizer.descend(params, moments, gradient, rate, self.max_grad_norm), extras
+        return *adam.descend(params, moments, gradient, rate, self.max_grad_norm), extras
 
 
 def gamma() -> Any:
@@ -131,7 +131,7 @@ class OnlineAgent(NeuralAgent):
 
     def start(self, task: Task, params: Tree, key: Key, **fields: Any) -> State:
         """The first state: `params` with Adam's state, fresh lanes and empty statistics."""
-        state = State(params, optimizer.init(params))._replace(**fields)
+        state = State(params, adam.init(params))._replace(**fields)
         if self.normalize_observations:
             state = state._replace(normalizer=Inputs.of(task.observation_space).new_normalizer())
         if self.normalize_rewards:

@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float
 
-from jaxrl_course import replay
 from jaxrl_course.agent import Clock, State
 from jaxrl_course.agents.deep import Exploring, linear_decay
 from jaxrl_course.agents.off_policy import OffPolicy, tau
@@ -17,12 +16,13 @@ from jaxrl_course.core.settings import COUNT, POSITIVE, UNIT, Rule, one_of, sett
 from jaxrl_course.core.types import Key, Metrics, Tree
 from jaxrl_course.envs.task import Task
 from jaxrl_course.networks.network import Network, Neural
+from jaxrl_course.networks.policy import Policy, masked
 from jaxrl_course.ops import distributional
-from jaxrl_course.ops.heads import EpsilonGreedy, HeldEpsilonGreedy
+from jaxrl_course.ops.distributions import EpsilonGreedy, HeldEpsilonGreedy
 from jaxrl_course.ops.losses import pick, polyak
 from jaxrl_course.ops.returns import td_target
-from jaxrl_course.policy import Policy, masked
-from jaxrl_course.replay import Batch, Replay
+from jaxrl_course.rollout import replay
+from jaxrl_course.rollout.replay import Batch, Replay
 
 
 class ActionValues(Network):

@@ -10,8 +10,8 @@ from jaxrl_course.agents.deep import NeuralAgent
 from jaxrl_course.core.settings import POSITIVE, Rule, one_of, setting
 from jaxrl_course.core.types import FROM_POLICY, Key, Metrics, Tree
 from jaxrl_course.envs.task import Task
-from jaxrl_course.ops import losses, optimizer
-from jaxrl_course.policy import Policy
+from jaxrl_course.networks.policy import Policy
+from jaxrl_course.ops import adam, losses
 from jaxrl_course.rollout.budget import spend
 from jaxrl_course.rollout.episodes import Episodes, play_new
 
@@ -59,7 +59,7 @@ class GRPO(NeuralAgent):
 
     def init(self, task: Task, key: Key) -> State:
         params = self.stochastic(task).network.init(key)
-        return State(params, optimizer.init(params), surplus=jnp.zeros((), jnp.int32))
+        return State(params, adam.init(params), surplus=jnp.zeros((), jnp.int32))
 
     def step(self, task: Task, state: State, key: Key, clock: Clock) -> tuple[State, Metrics]:
         def learn(state: State, key: Key) -> tuple[State, Episodes, Metrics]:

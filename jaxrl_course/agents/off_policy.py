@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-from jaxrl_course import replay
 from jaxrl_course.agent import Clock, State
 from jaxrl_course.agents.deep import OnlineAgent
 from jaxrl_course.backends.random import fan_out, nth
@@ -16,12 +15,13 @@ from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.settings import FRACTION, NON_NEGATIVE, POSITIVE, Rule, setting
 from jaxrl_course.core.trees import cast_like, take
 from jaxrl_course.core.types import Key, Mean, Metrics, Tree
+from jaxrl_course.envs.spaces import Box
 from jaxrl_course.envs.task import Task
-from jaxrl_course.ops.heads import Gaussian, WarmUp
-from jaxrl_course.policy import Policy
-from jaxrl_course.replay import Batch, Replay
+from jaxrl_course.networks.policy import Policy
+from jaxrl_course.ops.distributions import Gaussian, WarmUp
+from jaxrl_course.rollout import replay
 from jaxrl_course.rollout.lanes import step_lanes
-from jaxrl_course.spaces import Box
+from jaxrl_course.rollout.replay import Batch, Replay
 
 _LONGEST_CYCLE = 10_000  # steps
 _RATE = Rule(lambda x: 1 / _LONGEST_CYCLE <= x < 2**31, "at least 0.0001, and below 2**31")

@@ -23,8 +23,8 @@ from jaxrl_course.core.trees import take
 from jaxrl_course.core.types import COST, REFERENCE_LOGITS, Key, Mean, Metrics, Tree
 from jaxrl_course.envs.task import Task, step_shapes
 from jaxrl_course.networks.modules import Torso
+from jaxrl_course.networks.policy import logits
 from jaxrl_course.ops import lagrange, losses
-from jaxrl_course.policy import logits
 from jaxrl_course.rollout.minibatches import check_minibatches, scan_minibatches
 
 

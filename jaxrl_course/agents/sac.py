@@ -12,13 +12,13 @@ from jaxrl_course.agents.deep import NeuralAgent
 from jaxrl_course.agents.off_policy import OffPolicy, tau
 from jaxrl_course.core.settings import POSITIVE, UNIT, setting
 from jaxrl_course.core.types import Key, Metrics, Tree
+from jaxrl_course.envs.spaces import Box
 from jaxrl_course.envs.task import Task
-from jaxrl_course.ops import heads
+from jaxrl_course.networks.policy import Policy
+from jaxrl_course.ops import distributions
 from jaxrl_course.ops.losses import pick, polyak, soft_value
 from jaxrl_course.ops.returns import td_target
-from jaxrl_course.policy import Policy
-from jaxrl_course.replay import Batch
-from jaxrl_course.spaces import Box
+from jaxrl_course.rollout.replay import Batch
 
 
 def soft_policy(agent: NeuralAgent, task: Task, params: Tree, normalizer: Tree) -> Any:
@@ -27,7 +27,7 @@ def soft_policy(agent: NeuralAgent, task: Task, params: Tree, normalizer: Tree) 
     continuous = isinstance(space, Box)
     outputs = 2 * space.size if continuous else space.n
     network = agent.build(task, params, normalizer, outputs=outputs, gain=0.01)
-    head = heads.SquashedGaussian() if continuous else heads.Categorical()
+    head = distributions.SquashedGaussian() if continuous else distributions.Categorical()
     return Policy(network=network, head=head, action_space=space)
 
 
@@ -48,7 +48,7 @@ def soft_state_value(
         q = q_values(agent, task, critics, normalizer, obs, action)
         return soft_value(q, log_prob, temperature), -log_prob
     log_probs, q = policy.head.log_probs(output), q_values(agent, task, critics, normalizer, obs)
-    each = jnp.where(heads.allowed(output), soft_value(q, log_probs, temperature), 0.0)
+    each = jnp.where(distributions.allowed(output), soft_value(q, log_probs, temperature), 0.0)
     return (jnp.exp(log_probs) * each).sum(-1), policy.head.entropy(output)
 
 
@@ -95,7 +95,7 @@ class SAC(OffPolicy):
         if isinstance(task.action_space, Box):
             wanted = self.target_entropy * task.action_space.size
         else:
-            choices = heads.allowed(policy.outputs(batch.obs)[0]).sum(-1)
+            choices = distributions.allowed(policy.outputs(batch.obs)[0]).sum(-1)
             wanted = self.target_entropy_share * jnp.log(jnp.maximum(choices, 1))
 
         def loss(params: Tree) -> tuple[Array, Metrics]:

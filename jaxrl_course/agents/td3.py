@@ -12,13 +12,13 @@ from jaxrl_course.agents.off_policy import OffPolicy, tau
 from jaxrl_course.backends import random
 from jaxrl_course.core.settings import COUNT, NON_NEGATIVE, setting
 from jaxrl_course.core.types import Key, Metrics, Tree
+from jaxrl_course.envs.spaces import Box
 from jaxrl_course.envs.task import Task
-from jaxrl_course.ops import heads, optimizer
+from jaxrl_course.networks.policy import Policy
+from jaxrl_course.ops import adam, distributions
 from jaxrl_course.ops.losses import polyak
 from jaxrl_course.ops.returns import td_target
-from jaxrl_course.policy import Policy
-from jaxrl_course.replay import Batch
-from jaxrl_course.spaces import Box
+from jaxrl_course.rollout.replay import Batch
 
 
 class TD3(OffPolicy):
@@ -37,7 +37,7 @@ class TD3(OffPolicy):
 
     def actor(self, task: Task, params: Tree, normalizer: Tree) -> Policy:
         network = self.build(task, params, normalizer, outputs=task.action_space.size, gain=0.01)
-        head = heads.NoisyDeterministic(std=self.exploration_noise)
+        head = distributions.NoisyDeterministic(std=self.exploration_noise)
         return Policy(network=network, head=head, action_space=task.action_space)
 
     def policy(self, task: Task, state: State) -> Policy:
@@ -49,7 +49,7 @@ class TD3(OffPolicy):
             "actor": self.build(task, outputs=task.action_space.size, gain=0.01).init(actor_key),
             "critics": init_critics(self, task, critic_key, self.critics),
         }
-        moments = {name: optimizer.init(part) for name, part in params.items()}
+        moments = {name: adam.init(part) for name, part in params.items()}
         waiting = jnp.zeros((), jnp.int32)  # critic updates since the actor's last
         state = self.start(task, params, lane_key, optimizer=moments, target=params, extra=waiting)
         return self.with_replay(task, state)

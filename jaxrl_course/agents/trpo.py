@@ -12,7 +12,7 @@ from jaxrl_course.agents.actor_critic import ActorCritic, entropy_coef, epochs, 
 from jaxrl_course.core.settings import COUNT, POSITIVE, setting
 from jaxrl_course.core.types import Key, Metrics, Transition, Tree
 from jaxrl_course.envs.task import Task
-from jaxrl_course.ops import losses, optimizer
+from jaxrl_course.ops import adam, losses
 from jaxrl_course.rollout.minibatches import check_minibatches, scan_minibatches
 
 Vector = Float[Array, "parameters"]
@@ -35,7 +35,7 @@ class TRPO(ActorCritic):
 
     def init(self, task: Task, key: Key) -> State:
         state = super().init(task, key)
-        return state._replace(optimizer=optimizer.init(state.params["critic"]))
+        return state._replace(optimizer=adam.init(state.params["critic"]))
 
     def step(self, task: Task, state: State, key: Key, clock: Clock) -> tuple[State, Metrics]:
         rollout_key, shuffle_key = jax.random.split(key)

@@ -15,12 +15,12 @@ from jaxrl_course.agents.ppo import PPO
 from jaxrl_course.bench import measure
 from jaxrl_course.core.settings import POSITIVE, checked, unknown
 from jaxrl_course.core.types import Key, TimeStep, Tree
+from jaxrl_course.envs.spaces import Discrete
 from jaxrl_course.envs.task import Task
 from jaxrl_course.experiment.api import run
-from jaxrl_course.policy import Policy
-from jaxrl_course.rollout.collect import MODES, collect
+from jaxrl_course.networks.policy import Policy
 from jaxrl_course.rollout.lanes import LENGTH
-from jaxrl_course.spaces import Discrete
+from jaxrl_course.rollout.modes import MODES, collect
 
 EPISODES_A_LANE, LONGEST = 16, 1000
 # Episode lengths with means near 33, before the cap.

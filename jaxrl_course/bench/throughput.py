@@ -13,14 +13,14 @@ from jaxrl_course import presets, registry
 from jaxrl_course.bench import measure
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.settings import POSITIVE, checked
+from jaxrl_course.envs.spaces import Box, Discrete
 from jaxrl_course.envs.task import Task
 from jaxrl_course.experiment.api import run
 from jaxrl_course.networks.inputs import Inputs
-from jaxrl_course.ops import heads
-from jaxrl_course.policy import Policy, action_count
+from jaxrl_course.networks.policy import Policy, action_count
+from jaxrl_course.ops import distributions
 from jaxrl_course.rollout.lanes import start_lanes
 from jaxrl_course.rollout.stream import stream
-from jaxrl_course.spaces import Box, Discrete
 from jaxrl_course.tabular.bandits import Constant
 
 ENVIRONMENT = "environment"
@@ -35,7 +35,7 @@ def random_policy(task: Task) -> Policy:
     network = Constant(inputs=Inputs.of(task.observation_space), scores=scores)
     return Policy(
         network=network,
-        head=heads.Gaussian() if continuous else heads.Categorical(),
+        head=distributions.Gaussian() if continuous else distributions.Categorical(),
         action_space=space,
     )
 

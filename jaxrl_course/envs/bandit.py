@@ -13,9 +13,9 @@ from jaxrl_course.backends.cpu import reductions
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.settings import COUNT, NON_NEGATIVE, numbers, one_of, setting
 from jaxrl_course.core.types import Key, TimeStep
+from jaxrl_course.envs.spaces import Discrete
 from jaxrl_course.envs.task import Task
 from jaxrl_course.ops.losses import pick
-from jaxrl_course.spaces import Discrete
 
 
 class Bandit(Task):

@@ -11,11 +11,11 @@ from jaxtyping import Array, Bool
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.trees import cast_like
 from jaxrl_course.core.types import ACTION_MASK, TimeStep, Tree
-from jaxrl_course.envs import gymnax_step
-from jaxrl_course.envs.gymnax_task import GymnaxTask
+from jaxrl_course.envs.adapters import gymnax_step
+from jaxrl_course.envs.adapters.gymnax_task import GymnaxTask
+from jaxrl_course.envs.spaces import Box, Discrete
 from jaxrl_course.envs.task import Task, example_action, reset_task, step_task
 from jaxrl_course.envs.wrappers import unwrapped
-from jaxrl_course.spaces import Box, Discrete
 
 _EPISODES, _STEPS = 64, 200
 _NOT_FINITE, _OUTSIDE, _NO_ACTION, _BAD_REWARD = _FAULTS = (

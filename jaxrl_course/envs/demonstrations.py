@@ -6,8 +6,8 @@ from jaxtyping import Array
 
 from jaxrl_course.core.settings import COUNT, POSITIVE, setting
 from jaxrl_course.core.types import COST, Key, TimeStep, Tree
+from jaxrl_course.envs.spaces import Box, Discrete
 from jaxrl_course.envs.task import Task
-from jaxrl_course.spaces import Box, Discrete
 
 
 class TMaze(Task):

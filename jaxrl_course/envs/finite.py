@@ -11,8 +11,8 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.settings import COUNT, numbers, setting
 from jaxrl_course.core.types import Key, TimeStep, Tree
+from jaxrl_course.envs.spaces import Discrete
 from jaxrl_course.envs.task import Task
-from jaxrl_course.spaces import Discrete
 
 
 class Tables(NamedTuple):

@@ -13,8 +13,8 @@ from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.settings import UNIT, setting
 from jaxrl_course.core.types import Key, TimeStep
 from jaxrl_course.envs.finite import Tables, Transitions
+from jaxrl_course.envs.spaces import Discrete, Grid
 from jaxrl_course.envs.task import Task
-from jaxrl_course.spaces import Discrete, Grid
 
 MOVES = ((-1, 0), (0, 1), (1, 0), (0, -1))  # up, right, down, left
 LEGEND = "S start, G goal, T trap, C cliff, # wall, . floor"

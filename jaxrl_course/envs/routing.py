@@ -11,8 +11,8 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.settings import NON_NEGATIVE, UNIT, numbers, setting
 from jaxrl_course.core.types import ACTION_MASK, Key, TimeStep, Tree
+from jaxrl_course.envs.spaces import Box, Discrete
 from jaxrl_course.envs.task import Task
-from jaxrl_course.spaces import Box, Discrete
 
 _LIMITS = {
     "costs": (0, np.inf),

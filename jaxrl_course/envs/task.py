@@ -10,7 +10,7 @@ from jaxrl_course.core.pytree import Node
 from jaxrl_course.core.settings import COUNT, setting
 from jaxrl_course.core.trees import cast_like
 from jaxrl_course.core.types import Key, TimeStep, Tree
-from jaxrl_course.spaces import Box, Discrete
+from jaxrl_course.envs.spaces import Box, Discrete
 
 
 class Task(Node):

@@ -9,8 +9,8 @@ from jaxtyping import Array, Float, Int
 
 from jaxrl_course.core.settings import COUNT, NON_NEGATIVE, Rule, setting
 from jaxrl_course.core.types import REFERENCE_LOGITS, Key, TimeStep, Tree
+from jaxrl_course.envs.spaces import Discrete
 from jaxrl_course.envs.task import Task
-from jaxrl_course.spaces import Discrete
 
 Sequences = Int[Array, "*batch length"]
 

@@ -9,8 +9,8 @@ from jaxtyping import Array, Bool, Int
 
 from jaxrl_course.core.settings import NON_NEGATIVE, Rule, setting
 from jaxrl_course.core.types import ACTION_MASK, FROM_POLICY, Key, TimeStep, Tree
+from jaxrl_course.envs.spaces import Discrete
 from jaxrl_course.envs.task import Task
-from jaxrl_course.spaces import Discrete
 
 VOCABULARY = ("inspect", "look", "open", "left", "right", "<turn>", "<prize>", "<empty>")
 INSPECT, LOOK, OPEN, LEFT, RIGHT, TURN, PRIZE, EMPTY = range(8)

@@ -9,8 +9,8 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxrl_course.core.settings import NON_NEGATIVE, UNIT, setting
 from jaxrl_course.core.types import Key, TimeStep, Tree
+from jaxrl_course.envs.spaces import Discrete
 from jaxrl_course.envs.task import Task
-from jaxrl_course.spaces import Discrete
 
 # (place along the corridor, depth into the aisle) of four shelves, the depot and the charger
 PLACES = np.array([(1, 2), (2, 1), (3, 3), (4, 2), (0, 0), (5, 0)])

@@ -12,9 +12,9 @@ from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.settings import COUNT, Rule, checked, setting, unknown
 from jaxrl_course.core.trees import cast_like
 from jaxrl_course.core.types import Key, TimeStep, Tree, features
-from jaxrl_course.envs.gymnax_task import GymnaxTask
+from jaxrl_course.envs.adapters.gymnax_task import GymnaxTask
+from jaxrl_course.envs.spaces import Box, Discrete, Space
 from jaxrl_course.envs.task import Task, reset_task, step_task
-from jaxrl_course.spaces import Box, Discrete, Space
 
 _TASK = Rule(lambda task: isinstance(task, Task), "a Task, such as rl.make(id) returns")
 

@@ -24,7 +24,7 @@ from jaxrl_course.experiment.outcome import LOG_MEAN
 from jaxrl_course.experiment.program import spreads_lanes
 from jaxrl_course.experiment.result import Result
 from jaxrl_course.experiment.spec import Experiment
-from jaxrl_course.policy import typed_key
+from jaxrl_course.networks.policy import typed_key
 from jaxrl_course.rollout.lanes import NO_VALID_ACTION
 
 Directory = str | os.PathLike[str]

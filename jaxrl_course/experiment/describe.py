@@ -14,8 +14,8 @@ from jaxrl_course import registry
 from jaxrl_course.checkpoint import Arrays, key_as_data
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.pytree import Node
-from jaxrl_course.envs import gymnax_step, gymnax_task
-from jaxrl_course.envs.gymnax_task import GymnaxTask
+from jaxrl_course.envs.adapters import gymnax_step, gymnax_task
+from jaxrl_course.envs.adapters.gymnax_task import GymnaxTask
 
 _MOST_INLINE = 32
 _LAYERS = "layers"

@@ -12,8 +12,8 @@ import numpy as np
 from jaxrl_course import checkpoint, presets
 from jaxrl_course.agent import Agent
 from jaxrl_course.checkpoint import Arrays
+from jaxrl_course.envs.spaces import Box
 from jaxrl_course.envs.task import Task
-from jaxrl_course.spaces import Box
 
 
 class Migration(NamedTuple):

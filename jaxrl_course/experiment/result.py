@@ -14,7 +14,7 @@ from jaxrl_course.core.settings import POSITIVE, checked
 from jaxrl_course.envs.task import Task
 from jaxrl_course.experiment.outcome import EVALUATION, Outcome
 from jaxrl_course.experiment.spec import Experiment
-from jaxrl_course.policy import Policy
+from jaxrl_course.networks.policy import Policy
 from jaxrl_course.rollout.lanes import RETURN
 
 if TYPE_CHECKING:

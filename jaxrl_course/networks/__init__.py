@@ -1,1 +1,1 @@
-"""Functions from observations to outputs: Flax modules, and what feeds them."""
+"""From observations to actions: Flax modules, what feeds them, and the policy."""

@@ -12,9 +12,9 @@ from jaxtyping import Array
 
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.types import Tree, applied, features
+from jaxrl_course.envs.spaces import Box, Discrete, Space
 from jaxrl_course.networks.modules import is_image
 from jaxrl_course.ops.moments import Moments
-from jaxrl_course.spaces import Box, Discrete, Space
 
 Normalizer = tuple[Moments | None, ...]  # one entry for each array of the observation
 

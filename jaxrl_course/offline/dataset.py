@@ -15,8 +15,8 @@ from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.pytree import Node
 from jaxrl_course.core.settings import setting
 from jaxrl_course.core.types import Key, TimeStep, Tree
+from jaxrl_course.envs.spaces import Box, Discrete
 from jaxrl_course.envs.task import Task
-from jaxrl_course.spaces import Box, Discrete
 
 FORMAT_VERSION = 1
 STOP_REASONS = ("terminated", "truncated", "failed")

@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxrl_course.backends import random
 from jaxrl_course.networks.modules import Model, Torso
-from jaxrl_course.ops import optimizer
+from jaxrl_course.ops import adam
 from jaxrl_course.ops.losses import pick, polyak
 
 MOST_TABLE_STATES = 500
@@ -114,9 +114,9 @@ def _network(steps: Any, rows: Int[Array, "updates batch"], key: Array) -> Float
         def loss(params: Any) -> Array:
             return ((pick(model.apply(params, batch.obs, ())[0], batch.action) - goal) ** 2).mean()
 
-        params, moments = optimizer.descend(params, moments, jax.grad(loss)(params), rate, None)
+        params, moments = adam.descend(params, moments, jax.grad(loss)(params), rate, None)
         return (params, moments, polyak(target, params, 0.2)), None
 
     rates = jnp.linspace(3e-3, 0, len(rows))
-    params = jax.lax.scan(update, (params, optimizer.init(params), params), (rows, rates))[0][0]
+    params = jax.lax.scan(update, (params, adam.init(params), params), (rows, rates))[0][0]
     return model.apply(params, steps.obs, ())[0]

@@ -17,15 +17,15 @@ from jaxrl_course.backends import random
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.settings import COUNT, NON_NEGATIVE, POSITIVE, UNIT, Rule, setting
 from jaxrl_course.core.types import Key, Metrics, Tree
+from jaxrl_course.envs.spaces import Box, Discrete
 from jaxrl_course.envs.task import Task
 from jaxrl_course.networks.inputs import Inputs, update_normalizer
+from jaxrl_course.networks.policy import Policy, masked
 from jaxrl_course.offline.dataset import Dataset
-from jaxrl_course.ops import optimizer
+from jaxrl_course.ops import adam
 from jaxrl_course.ops.losses import masked_mean, polyak
 from jaxrl_course.ops.returns import td_target
-from jaxrl_course.policy import Policy, masked
-from jaxrl_course.replay import Batch
-from jaxrl_course.spaces import Box, Discrete
+from jaxrl_course.rollout.replay import Batch
 
 _DATASET = Rule(lambda x: x is None or isinstance(x, Dataset), "an rl.Dataset")
 
@@ -82,7 +82,7 @@ class BC(NeuralAgent):
         if self.normalize_observations:
             empty = Inputs.of(task.observation_space).new_normalizer()
             normalizer = update_normalizer(empty, self.dataset.obs)
-        return State(params, optimizer.init(params), normalizer=normalizer)
+        return State(params, adam.init(params), normalizer=normalizer)
 
     def draw(self, task: Task, state: State, key: Key) -> tuple[Batch, Array]:
         """A batch, whose `weight` is the provenance mask, and its rows in the dataset."""

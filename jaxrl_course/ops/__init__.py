@@ -1,1 +1,1 @@
-"""Small array functions, shared by every method."""
+"""Textbook functions: returns, losses and distributions."""

@@ -15,10 +15,10 @@ from jaxrl_course.core.settings import check_type
 from jaxrl_course.envs.gridworld import GridWorld, parse
 from jaxrl_course.envs.wrappers import StackObservations, Wrapper, unwrapped
 from jaxrl_course.networks.modules import is_image
+from jaxrl_course.networks.policy import Policy
 from jaxrl_course.plotting.grids import COLOURS
-from jaxrl_course.policy import Policy
 from jaxrl_course.registry import make
-from jaxrl_course.rollout.collect import collect
+from jaxrl_course.rollout.modes import collect
 
 SIZE, MOST_FRAMES = 320, 1000
 BLUE, GREY, ORANGE = "#1f77b4", "#888888", "#e8892b"

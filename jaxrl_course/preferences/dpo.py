@@ -15,8 +15,8 @@ from jaxrl_course.core.settings import POSITIVE, setting
 from jaxrl_course.core.types import Key, Metrics, Tree
 from jaxrl_course.envs.task import Task
 from jaxrl_course.envs.tokens import Tokens
-from jaxrl_course.ops import optimizer
-from jaxrl_course.policy import Policy
+from jaxrl_course.networks.policy import Policy
+from jaxrl_course.ops import adam
 from jaxrl_course.preferences.sequences import draw_comparisons, log_probability
 
 
@@ -61,7 +61,7 @@ class DPO(NeuralAgent):
         network_key, pair_key = jax.random.split(key)
         params = self.stochastic(task).network.init(network_key)
         drawn = draw_comparisons(task, pair_key, self.pairs) if self.chosen is None else None
-        return State(params, optimizer.init(params), replay=drawn)
+        return State(params, adam.init(params), replay=drawn)
 
     def step(self, task: Any, state: State, key: Key, clock: Clock) -> tuple[State, Metrics]:
         sides = state.replay or (self.chosen, self.rejected)

@@ -16,7 +16,7 @@ from jaxrl_course.backends import random
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.pytree import Node
 from jaxrl_course.core.settings import NON_NEGATIVE, POSITIVE, Rule, checked
-from jaxrl_course.ops import optimizer
+from jaxrl_course.ops import adam
 from jaxrl_course.ops.precision import check_float32
 
 Rows = Float[np.ndarray, "N features"]
@@ -178,6 +178,6 @@ def _train(
         gradient = jax.grad(lambda m: -jax.nn.log_sigmoid(m(batch[0]) - m(batch[1])).mean())(
             carry[0]
         )
-        return optimizer.descend(carry[0], carry[1], gradient, 1e-2 * (1 - i / updates), None)
+        return adam.descend(carry[0], carry[1], gradient, 1e-2 * (1 - i / updates), None)
 
-    return jax.lax.fori_loop(0, updates, update, (model, optimizer.init(model)))[0]
+    return jax.lax.fori_loop(0, updates, update, (model, adam.init(model)))[0]

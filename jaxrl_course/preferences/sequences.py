@@ -13,8 +13,8 @@ from jaxrl_course.core.settings import POSITIVE, checked
 from jaxrl_course.core.types import REFERENCE_LOGITS, Key
 from jaxrl_course.envs.task import Task
 from jaxrl_course.envs.tokens import Sequences, Tokens
-from jaxrl_course.ops.heads import Categorical
-from jaxrl_course.policy import Policy
+from jaxrl_course.networks.policy import Policy
+from jaxrl_course.ops.distributions import Categorical
 from jaxrl_course.registry import make
 
 MOST_SEQUENCES = 200_000

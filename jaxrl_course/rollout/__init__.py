@@ -1,1 +1,1 @@
-"""The one rollout. `lanes` steps a batch of environments; `stream` and `episodes` schedule it."""
+"""Experience: `lanes` steps environments, `stream` and `episodes` schedule it, `replay` keeps it."""

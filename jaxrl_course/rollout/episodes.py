@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxrl_course.core.trees import take
 from jaxrl_course.core.types import Key, Mean, Transition, Tree
 from jaxrl_course.envs.task import Task
-from jaxrl_course.policy import Policy
+from jaxrl_course.networks.policy import Policy
 from jaxrl_course.rollout.lanes import LENGTH, Lanes, restart_lanes, start_lanes, step_lanes
 
 

@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxrl_course.core.trees import cast_like, select
 from jaxrl_course.core.types import UNSHAPED_REWARD, Key, Transition, Tree
 from jaxrl_course.envs.task import Task, reset_task, step_shapes, step_task
-from jaxrl_course.policy import Policy, action_mask
+from jaxrl_course.networks.policy import Policy, action_mask
 
 RETURN, LENGTH, NO_VALID_ACTION = "episode_return", "episode_length", "no_valid_action"
 

@@ -9,7 +9,7 @@ from jaxrl_course.backends.sharding import spread
 from jaxrl_course.core.trees import cast_like, take
 from jaxrl_course.core.types import Key, Mean, Transition, Tree
 from jaxrl_course.envs.task import Task
-from jaxrl_course.policy import Policy
+from jaxrl_course.networks.policy import Policy
 from jaxrl_course.rollout.lanes import Lanes, restart_lanes, step_lanes
 
 

@@ -13,8 +13,8 @@ from jaxrl_course.core.types import Key, Metrics, Transition, Tree
 from jaxrl_course.envs.task import Task
 from jaxrl_course.networks.inputs import Inputs
 from jaxrl_course.networks.network import Network
-from jaxrl_course.ops import heads
-from jaxrl_course.policy import Policy
+from jaxrl_course.networks.policy import Policy
+from jaxrl_course.ops import distributions
 from jaxrl_course.tabular.single import SingleLane
 
 PerArm = Float[Array, "arms"]
@@ -42,8 +42,8 @@ class BanditAgent(SingleLane):
         return 0.0
 
     @property
-    def head(self) -> heads.Head:
-        return heads.EpsilonGreedy()
+    def head(self) -> distributions.Head:
+        return distributions.EpsilonGreedy()
 
     def policy(self, task: Task, state: State) -> Policy:
         network = Constant(inputs=Inputs.of(task.observation_space), scores=state.params)
@@ -82,8 +82,8 @@ class EpsilonGreedy(BanditAgent):
         return self.initial_value
 
     @property
-    def head(self) -> heads.Head:
-        return heads.EpsilonGreedy(epsilon=self.epsilon)
+    def head(self) -> distributions.Head:
+        return distributions.EpsilonGreedy(epsilon=self.epsilon)
 
     def step_size(self, pulls: Array) -> Any:
         return super().step_size(pulls) if self.learning_rate is None else self.learning_rate
@@ -106,8 +106,8 @@ class GradientBandit(BanditAgent):
     baseline: bool = setting(True, "Subtract the mean reward so far.")
 
     @property
-    def head(self) -> heads.Head:
-        return heads.Categorical()
+    def head(self) -> distributions.Head:
+        return distributions.Categorical()
 
     def init(self, task: Task, key: Key) -> State:
         return super().init(task, key)._replace(target=jnp.zeros(()))

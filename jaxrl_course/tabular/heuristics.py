@@ -15,8 +15,8 @@ from jaxrl_course.envs.warehouse import CAPACITY, CHARGE, DELIVER, Warehouse, di
 from jaxrl_course.envs.wrappers import unwrapped
 from jaxrl_course.networks.inputs import Inputs
 from jaxrl_course.networks.network import Network
-from jaxrl_course.ops.heads import EpsilonGreedy
-from jaxrl_course.policy import Policy
+from jaxrl_course.networks.policy import Policy
+from jaxrl_course.ops.distributions import EpsilonGreedy
 from jaxrl_course.tabular.single import SingleLane
 
 

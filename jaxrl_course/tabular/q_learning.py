@@ -11,15 +11,15 @@ from jaxrl_course.backends import random
 from jaxrl_course.core.settings import Rule, setting
 from jaxrl_course.core.types import Key, Metrics, Transition
 from jaxrl_course.envs.task import Task
-from jaxrl_course.ops import heads
+from jaxrl_course.networks.policy import Policy, masked
+from jaxrl_course.ops import distributions
 from jaxrl_course.ops.losses import pick
 from jaxrl_course.ops.returns import td_target
-from jaxrl_course.policy import Policy, masked
 from jaxrl_course.tabular.table import TabularAgent, nudge
 
 
 def expected_value(head: Any, q: Float[Array, "*batch A"]) -> Float[Array, "*batch"]:
-    return (head.probs(q) * jnp.where(heads.allowed(q), q, 0.0)).sum(-1)
+    return (head.probs(q) * jnp.where(distributions.allowed(q), q, 0.0)).sum(-1)
 
 
 class QLearning(TabularAgent):
@@ -32,11 +32,17 @@ class QLearning(TabularAgent):
         state, error = self.learn(task, state, step, explorer.head, learn_key, clock)
         return state, metrics | {"td_error": jnp.abs(error)}
 
-    def next_value(self, head: heads.Head, q: Float[Array, "A"]) -> Array:
+    def next_value(self, head: distributions.Head, q: Float[Array, "A"]) -> Array:
         return q.max()
 
     def learn(
-        self, task: Task, state: State, step: Transition, head: heads.Head, key: Key, clock: Clock
+        self,
+        task: Task,
+        state: State,
+        step: Transition,
+        head: distributions.Head,
+        key: Key,
+        clock: Clock,
     ) -> tuple[State, Array]:
         table = self.table(task, state.params)
         next_value = self.next_value(head, masked(table(step.next_obs)[0], step.next_obs))
@@ -49,7 +55,7 @@ class QLearning(TabularAgent):
 class ExpectedSARSA(QLearning):
     """Bootstraps from the mean over the exploring policy's next actions."""
 
-    def next_value(self, head: heads.Head, q: Float[Array, "A"]) -> Array:
+    def next_value(self, head: distributions.Head, q: Float[Array, "A"]) -> Array:
         return expected_value(head, q)
 
 
@@ -63,12 +69,20 @@ class DoubleQLearning(QLearning):
         return super().policy(task, state._replace(params=state.params.mean(0)))
 
     def learn(
-        self, task: Task, state: State, step: Transition, head: heads.Head, key: Key, clock: Clock
+        self,
+        task: Task,
+        state: State,
+        step: Transition,
+        head: distributions.Head,
+        key: Key,
+        clock: Clock,
     ) -> tuple[State, Array]:
         noise = random.uniform(key, (task.action_space.n + 1,))
         learner = (noise[0] < 0.5).astype(jnp.int32)
         ours, other = (self.table(task, state.params[i]) for i in (learner, 1 - learner))
-        best = heads.EpsilonGreedy().sample(masked(ours(step.next_obs)[0], step.next_obs), noise)
+        best = distributions.EpsilonGreedy().sample(
+            masked(ours(step.next_obs)[0], step.next_obs), noise
+        )
         target = td_target(
             step.reward, step.discount(self.gamma), pick(other(step.next_obs)[0], best)
         )
@@ -98,7 +112,13 @@ class DynaQ(QLearning):
         return state._replace(extra=model)
 
     def learn(
-        self, task: Task, state: State, step: Transition, head: heads.Head, key: Key, clock: Clock
+        self,
+        task: Task,
+        state: State,
+        step: Transition,
+        head: distributions.Head,
+        key: Key,
+        clock: Clock,
     ) -> tuple[State, Array]:
         model, pair = state.extra, (self.table(task).rows(step.obs)[0], step.action)
         new = model["slot"][pair] < 0

@@ -12,9 +12,9 @@ from jaxrl_course.core.settings import POSITIVE, UNIT, setting
 from jaxrl_course.core.trees import take
 from jaxrl_course.core.types import Key, Mean, Metrics, Transition
 from jaxrl_course.envs.task import Task
+from jaxrl_course.networks.policy import Policy, masked
 from jaxrl_course.ops.losses import pick
 from jaxrl_course.ops.returns import n_step, td_target
-from jaxrl_course.policy import Policy, masked
 from jaxrl_course.tabular.q_learning import expected_value
 from jaxrl_course.tabular.table import TabularAgent, nudge
 

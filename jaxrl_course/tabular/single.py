@@ -7,11 +7,11 @@ import jax
 from jaxrl_course.agent import Agent, State
 from jaxrl_course.core.trees import take
 from jaxrl_course.core.types import Key, Metrics, Transition
+from jaxrl_course.envs.spaces import Discrete
 from jaxrl_course.envs.task import Task
-from jaxrl_course.policy import Policy
+from jaxrl_course.networks.policy import Policy
 from jaxrl_course.rollout.lanes import start_lanes
 from jaxrl_course.rollout.stream import stream
-from jaxrl_course.spaces import Discrete
 
 
 class SingleLane(Agent):

@@ -13,8 +13,8 @@ from jaxrl_course.core.types import Key, Scalar, Tree
 from jaxrl_course.envs.task import Task
 from jaxrl_course.networks.inputs import Inputs
 from jaxrl_course.networks.network import Network
-from jaxrl_course.ops.heads import EpsilonGreedy
-from jaxrl_course.policy import Policy
+from jaxrl_course.networks.policy import Policy
+from jaxrl_course.ops.distributions import EpsilonGreedy
 from jaxrl_course.tabular.single import SingleLane
 
 

@@ -9,7 +9,7 @@ import jaxrl_course as rl
 from jaxrl_course import loop
 from jaxrl_course.experiment.outcome import Outcome, log_arrays
 from jaxrl_course.experiment.spec import Experiment
-from jaxrl_course.replay import Batch
+from jaxrl_course.rollout.replay import Batch
 
 
 @pytest.mark.parametrize(

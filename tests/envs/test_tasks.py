@@ -9,7 +9,7 @@ from helpers import KEY, Counter, Probes, quiet, random_policy
 
 import jaxrl_course as rl
 from jaxrl_course import registry
-from jaxrl_course.envs import gymnax_task
+from jaxrl_course.envs.adapters import gymnax_task
 from jaxrl_course.envs.check import check_shapes
 
 OWN = {

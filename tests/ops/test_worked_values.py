@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 
 from jaxrl_course.agents.grpo import group_advantages, turn_totals
 from jaxrl_course.agents.trpo import conjugate_gradient
-from jaxrl_course.ops import distributional, heads, losses, optimizer, returns
+from jaxrl_course.networks.policy import masked
+from jaxrl_course.ops import adam, distributional, distributions, losses, returns
 from jaxrl_course.ops.moments import Moments
-from jaxrl_course.policy import masked
 from jaxrl_course.tabular.table import nudge
 
 A = jnp.array
@@ -37,14 +37,14 @@ def test_td_and_sarsa_updates(r, following, rate, right):
 
 
 def test_epsilon_greedy_probabilities_and_samples():
-    head, q = heads.EpsilonGreedy(epsilon=0.2), A([0.0, 3, 1, 2])
+    head, q = distributions.EpsilonGreedy(epsilon=0.2), A([0.0, 3, 1, 2])
     assert head.probs(q).tolist() == approx(A([0.05, 0.85, 0.05, 0.05]))
     drawn = head.sample(q, head.noise(jax.random.key(0), (100_000,), 4))
     assert np.bincount(drawn) / 100_000 == approx([0.05, 0.85, 0.05, 0.05], abs=0.005)
 
 
 def test_ties_break_at_random():
-    head = heads.EpsilonGreedy()
+    head = distributions.EpsilonGreedy()
     drawn = head.sample(A([1.0, 0, 1, 1]), head.noise(jax.random.key(0), (60_000,), 4))
     assert np.bincount(drawn) / 60_000 == approx([1 / 3, 0, 1 / 3, 1 / 3], abs=0.01)
 
@@ -82,14 +82,17 @@ def test_small_formulas():
     assert losses.dueling(A([[5.0]]), A([[1.0], [3]])).ravel().tolist() == [4, 6]
     assert losses.soft_value(A([7.0, 10]), 0.0, 0.1) == 7
     assert losses.soft_value(A([5.0, 9]), -2.0, 0.1) == approx(5.2)
-    assert optimizer.clip(A([3.0, 4]), 1.0).tolist() == approx(A([0.6, 0.8]))
+    assert adam.clip(A([3.0, 4]), 1.0).tolist() == approx(A([0.6, 0.8]))
 
 
 def test_action_mask():
-    logits, head = masked(jnp.zeros(3), {"action_mask": A([YES, NO, YES])}), heads.Categorical()
+    logits, head = (
+        masked(jnp.zeros(3), {"action_mask": A([YES, NO, YES])}),
+        distributions.Categorical(),
+    )
     assert jnp.exp(head.log_probs(logits)).tolist() == approx([0.5, 0, 0.5])
     assert head.entropy(logits) == approx(np.log(2))
-    assert heads.EpsilonGreedy(epsilon=1.0).probs(logits).tolist() == [0.5, 0, 0.5]
+    assert distributions.EpsilonGreedy(epsilon=1.0).probs(logits).tolist() == [0.5, 0, 0.5]
 
 
 def test_turn_ratio_and_group_advantages():
@@ -107,7 +110,7 @@ def test_standardizing_equal_values_gives_zeros(values):
 def test_squashed_gaussian_is_finite_at_the_extremes():
     def log_prob(mean):
         output = jnp.concatenate([jnp.full(6, mean), jnp.full(6, -20.0)])
-        return heads.SquashedGaussian().sample_and_log_prob(output, jnp.zeros(6))[1]
+        return distributions.SquashedGaussian().sample_and_log_prob(output, jnp.zeros(6))[1]
 
     assert log_prob(0.0) == approx(114.49, abs=0.01)
     assert np.isfinite([jax.value_and_grad(log_prob)(mean) for mean in (-20.0, 20.0)]).all()
@@ -117,15 +120,15 @@ def test_squashed_gaussian_is_finite_at_the_extremes():
 def test_heads_agree_with_distrax(seed):
     ours, other, noise = np.random.default_rng(seed).normal(0, 0.5, (3, 6)).astype(np.float32)
     p, q = (distrax.MultivariateNormalDiag(x[:3], np.exp(x[3:])) for x in (ours, other))
-    head = heads.Gaussian()
+    head = distributions.Gaussian()
     assert head.log_prob(ours, noise[:3]) == approx(p.log_prob(noise[:3]), abs=1e-4)
     assert (head.entropy(ours), head.kl(ours, other)) == approx(
         (p.entropy(), p.kl_divergence(q)), abs=1e-4
     )
-    action, log_prob = heads.SquashedGaussian().sample_and_log_prob(ours, noise[:3])
+    action, log_prob = distributions.SquashedGaussian().sample_and_log_prob(ours, noise[:3])
     squashed = distrax.Transformed(p, distrax.Block(distrax.Tanh(), 1))
     assert log_prob == approx(squashed.log_prob(action), abs=1e-3)
-    p, q, head = distrax.Categorical(ours), distrax.Categorical(other), heads.Categorical()
+    p, q, head = distrax.Categorical(ours), distrax.Categorical(other), distributions.Categorical()
     assert (head.entropy(ours), head.kl(ours, other)) == approx(
         (p.entropy(), p.kl_divergence(q)), abs=1e-5
     )

@@ -11,7 +11,7 @@ from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.settings import POSITIVE, checked, one_of
 from jaxrl_course.core.types import Key
 from jaxrl_course.envs.task import Task
-from jaxrl_course.policy import Policy, typed_key
+from jaxrl_course.networks.policy import Policy, typed_key
 from jaxrl_course.rollout.episodes import play_new
 from jaxrl_course.rollout.lanes import start_lanes
 from jaxrl_course.rollout.stream import stream

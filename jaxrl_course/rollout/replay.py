@@ -17,8 +17,8 @@ from jaxrl_course.backends.cpu.packing import pack
 from jaxrl_course.backends.sharding import spread
 from jaxrl_course.core.trees import take
 from jaxrl_course.core.types import Key, Scalar, Transition, Tree
-from jaxrl_course.ops import sum_tree
 from jaxrl_course.ops.returns import n_step
+from jaxrl_course.rollout import sum_tree
 
 
 class Batch(NamedTuple):

@@ -13,9 +13,9 @@ from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.pytree import Node
 from jaxrl_course.core.settings import UNIT, checked, setting
 from jaxrl_course.core.types import ACTION_MASK, REFERENCE_LOGITS, Key, Tree
+from jaxrl_course.envs.spaces import Box, Discrete, Space
 from jaxrl_course.networks.network import Network
-from jaxrl_course.ops import heads
-from jaxrl_course.spaces import Box, Discrete, Space
+from jaxrl_course.ops import distributions
 
 
 def action_mask(obs: Tree) -> Array | None:
@@ -25,7 +25,7 @@ def action_mask(obs: Tree) -> Array | None:
 def masked(output: Float[Array, "*batch A"], obs: Tree) -> Float[Array, "*batch A"]:
     """Logits or action values, with the actions that the observation masks ruled out."""
     mask = action_mask(obs)
-    return output if mask is None else jnp.where(mask, output, heads.MASKED)
+    return output if mask is None else jnp.where(mask, output, distributions.MASKED)
 
 
 def logits(output: Float[Array, "*batch A"], obs: Tree) -> Float[Array, "*batch A"]:
@@ -44,7 +44,7 @@ class Policy(Node):
     """A network with its parameters and normaliser, and the rule that picks an action."""
 
     network: Network
-    head: heads.Head
+    head: distributions.Head
     action_space: Space = setting(static=True)
 
     def act(self, obs: Tree, key: Key | None = None) -> Array:
@@ -73,7 +73,7 @@ class Policy(Node):
 
     def probabilities(self, obs: Tree, deterministic: bool = False) -> Float[Array, "*batch A"]:
         """The probability of each discrete action, as sampled or as `act` picks without a key."""
-        if not isinstance(self.head, heads.DiscreteHead) or self.network.recurrent:
+        if not isinstance(self.head, distributions.DiscreteHead) or self.network.recurrent:
             raise InputError("probabilities needs discrete actions and a policy without memory.")
         output, _ = self.outputs(self.network.inputs.read(obs))
         if deterministic:
@@ -84,11 +84,11 @@ class Policy(Node):
         """The Distrax distribution of sampled actions. Continuous bounds are at -1 and 1."""
         import distrax  # Slow to import, and training does not need it.
 
-        if not isinstance(self.head, heads.Gaussian):
+        if not isinstance(self.head, distributions.Gaussian):
             return distrax.Categorical(probs=self.probabilities(obs))
         mean, log_std = self.head.parameters(self.outputs(self.network.inputs.read(obs))[0])
         normal = distrax.MultivariateNormalDiag(mean, jnp.exp(log_std))
-        if isinstance(self.head, heads.SquashedGaussian):
+        if isinstance(self.head, distributions.SquashedGaussian):
             return distrax.Transformed(normal, distrax.Block(distrax.Tanh(), 1))
         return normal
 
@@ -100,7 +100,11 @@ class Policy(Node):
     def _with_epsilon(self, epsilon: float) -> "Policy":
         if not isinstance(self.action_space, Discrete):
             raise InputError("epsilon is for policies with discrete actions.")
-        head = heads.EpsilonLikeliest if self.head.takes_logits else heads.EpsilonGreedy
+        head = (
+            distributions.EpsilonLikeliest
+            if self.head.takes_logits
+            else distributions.EpsilonGreedy
+        )
         return self.replace(head=head(epsilon=checked("epsilon", epsilon, "float", UNIT)))
 
     def _noise(self, key: Key, shape: tuple[int, ...]) -> Array:

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.types import Tree
-from jaxrl_course.spaces import Box, Discrete
+from jaxrl_course.envs.spaces import Box, Discrete
 
 
 def spaces_of(env: Any, params: Any) -> tuple[Any, ...]:

@@ -16,8 +16,8 @@ from jaxtyping import Array
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.settings import INT32, checked, numbers, setting
 from jaxrl_course.core.types import COST, Key, TimeStep, Tree
-from jaxrl_course.envs import gymnax_step
-from jaxrl_course.envs.gymnax_spaces import spaces_of
+from jaxrl_course.envs.adapters import gymnax_step
+from jaxrl_course.envs.adapters.gymnax_spaces import spaces_of
 from jaxrl_course.envs.task import Task
 
 # Their horizon is part of the problem and is observed, yet gymnax reports it as a time limit.
