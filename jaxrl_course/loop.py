@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jaxrl_course.agent import Agent, Clock, State
+from jaxrl_course.agents.agent import Agent, Clock, State
 from jaxrl_course.backends.random import nth
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.pytree import Node

@@ -3,7 +3,7 @@
 from typing import Any
 
 from jaxrl_course import registry
-from jaxrl_course.agent import Agent
+from jaxrl_course.agents.agent import Agent
 
 # The budget where no preset is tuned: 50,000 steps, but for these.
 DEFAULT_STEPS = {

@@ -4,7 +4,7 @@ import pkgutil
 from collections.abc import Mapping
 from typing import Any
 
-from jaxrl_course.agent import Agent
+from jaxrl_course.agents.agent import Agent
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.settings import unknown
 from jaxrl_course.envs.adapters import gymnax_task
@@ -25,45 +25,45 @@ TASKS = {
 
 # name -> the class, and the settings that the name stands for
 AGENTS: dict[str, tuple[str, dict[str, Any]]] = {
-    "ppo": ("agents.ppo:PPO", {}),
-    "dqn": ("agents.dqn:DQN", {}),
-    "sac": ("agents.sac:SAC", {}),
+    "ppo": ("agents.on_policy.ppo:PPO", {}),
+    "dqn": ("agents.off_policy.dqn:DQN", {}),
+    "sac": ("agents.off_policy.sac:SAC", {}),
     "rainbow": (
-        "agents.dqn:DQN",
+        "agents.off_policy.dqn:DQN",
         {"dueling": True, "n_steps": 3, "prioritized": True, "distribution": "categorical"},
     ),
-    "pqn": ("agents.pqn:PQN", {}),
-    "td3": ("agents.td3:TD3", {}),
-    "ddpg": ("agents.td3:TD3", {"critics": 1, "policy_delay": 1, "target_noise": 0.0}),
-    "reinforce": ("agents.reinforce:REINFORCE", {}),
-    "a2c": ("agents.a2c:A2C", {}),
-    "impala": ("agents.a2c:IMPALA", {}),
-    "trpo": ("agents.trpo:TRPO", {}),
-    "grpo": ("agents.grpo:GRPO", {}),
-    "dpo": ("preferences.dpo:DPO", {}),
-    "bc": ("offline.learners:BC", {}),
-    "cql": ("offline.learners:CQL", {}),
-    "iql": ("offline.learners:IQL", {}),
-    "epsilon-greedy": ("tabular.bandits:EpsilonGreedy", {}),
+    "pqn": ("agents.off_policy.pqn:PQN", {}),
+    "td3": ("agents.off_policy.td3:TD3", {}),
+    "ddpg": ("agents.off_policy.td3:TD3", {"critics": 1, "policy_delay": 1, "target_noise": 0.0}),
+    "reinforce": ("agents.on_policy.reinforce:REINFORCE", {}),
+    "a2c": ("agents.on_policy.a2c:A2C", {}),
+    "impala": ("agents.on_policy.a2c:IMPALA", {}),
+    "trpo": ("agents.on_policy.trpo:TRPO", {}),
+    "grpo": ("agents.on_policy.grpo:GRPO", {}),
+    "dpo": ("agents.offline.dpo:DPO", {}),
+    "bc": ("agents.offline.bc:BC", {}),
+    "cql": ("agents.offline.bc:CQL", {}),
+    "iql": ("agents.offline.bc:IQL", {}),
+    "epsilon-greedy": ("agents.tabular.bandits:EpsilonGreedy", {}),
     "optimistic": (
-        "tabular.bandits:EpsilonGreedy",
+        "agents.tabular.bandits:EpsilonGreedy",
         {"epsilon": 0.0, "initial_value": 5.0, "learning_rate": 0.1},
     ),
-    "ucb": ("tabular.bandits:UCB", {}),
-    "gradient-bandit": ("tabular.bandits:GradientBandit", {}),
-    "thompson": ("tabular.bandits:Thompson", {}),
-    "monte-carlo": ("tabular.monte_carlo:MonteCarlo", {}),
-    "td": ("tabular.sarsa:TD", {}),
-    "td-lambda": ("tabular.sarsa:TD", {"trace_lambda": 0.8}),
-    "sarsa": ("tabular.sarsa:SARSA", {}),
-    "expected-sarsa": ("tabular.q_learning:ExpectedSARSA", {}),
-    "q-learning": ("tabular.q_learning:QLearning", {}),
-    "double-q-learning": ("tabular.q_learning:DoubleQLearning", {}),
-    "dyna-q": ("tabular.q_learning:DynaQ", {}),
-    "linear-sarsa": ("tabular.tiles:LinearSARSA", {}),
-    "nearest-order": ("tabular.heuristics:NearestOrder", {}),
-    "round-robin": ("tabular.heuristics:RoundRobin", {}),
-    "shortest-queue": ("tabular.heuristics:ShortestQueue", {}),
+    "ucb": ("agents.tabular.bandits:UCB", {}),
+    "gradient-bandit": ("agents.tabular.bandits:GradientBandit", {}),
+    "thompson": ("agents.tabular.bandits:Thompson", {}),
+    "monte-carlo": ("agents.tabular.monte_carlo:MonteCarlo", {}),
+    "td": ("agents.tabular.sarsa:TD", {}),
+    "td-lambda": ("agents.tabular.sarsa:TD", {"trace_lambda": 0.8}),
+    "sarsa": ("agents.tabular.sarsa:SARSA", {}),
+    "expected-sarsa": ("agents.tabular.q_learning:ExpectedSARSA", {}),
+    "q-learning": ("agents.tabular.q_learning:QLearning", {}),
+    "double-q-learning": ("agents.tabular.q_learning:DoubleQLearning", {}),
+    "dyna-q": ("agents.tabular.q_learning:DynaQ", {}),
+    "linear-sarsa": ("agents.tabular.tiles:LinearSARSA", {}),
+    "nearest-order": ("agents.heuristics:NearestOrder", {}),
+    "round-robin": ("agents.heuristics:RoundRobin", {}),
+    "shortest-queue": ("agents.heuristics:ShortestQueue", {}),
 }
 
 

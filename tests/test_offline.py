@@ -8,12 +8,12 @@ from helpers import Counter, quiet, random_policy
 from pytest import approx
 
 import jaxrl_course as rl
-from jaxrl_course.agents.critics import q_values
+from jaxrl_course.agents.off_policy.critics import q_values
+from jaxrl_course.agents.tabular.table import Table
 from jaxrl_course.networks.inputs import Inputs
 from jaxrl_course.offline.estimators import _steps, importance_sampling
 from jaxrl_course.offline.fitted_q import FittedQ
 from jaxrl_course.ops.distributions import EpsilonGreedy
-from jaxrl_course.tabular.table import Table
 
 GRID = rl.make("GridWorld-v0", slip=0.1)
 LOG = """episode,step,obs_x,action,reward,next_obs_x,terminated,truncated,behaviour_prob

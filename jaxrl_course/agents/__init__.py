@@ -1,1 +1,1 @@
-"""Deep learning methods, one to a file."""
+"""The methods, one to a file, and the bases that they stand on."""

@@ -11,7 +11,7 @@ from jaxtyping import Array, Int
 from tqdm.auto import tqdm
 
 from jaxrl_course import presets, registry, stragglers
-from jaxrl_course.agents.ppo import PPO
+from jaxrl_course.agents.on_policy.ppo import PPO
 from jaxrl_course.bench import measure
 from jaxrl_course.core.settings import POSITIVE, checked, unknown
 from jaxrl_course.core.types import Key, TimeStep, Tree

@@ -10,6 +10,7 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from jaxrl_course import presets, registry
+from jaxrl_course.agents.tabular.bandits import Constant
 from jaxrl_course.bench import measure
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.settings import POSITIVE, checked
@@ -21,7 +22,6 @@ from jaxrl_course.networks.policy import Policy, action_count
 from jaxrl_course.ops import distributions
 from jaxrl_course.rollout.lanes import start_lanes
 from jaxrl_course.rollout.stream import stream
-from jaxrl_course.tabular.bandits import Constant
 
 ENVIRONMENT = "environment"
 SOLVED = {"CartPole-v1": 475.0, "GridWorld-v0": 9.29, "Acrobot-v1": -100.0, "Pendulum-v1": -200.0}

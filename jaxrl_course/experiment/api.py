@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxrl_course import loop
-from jaxrl_course.agent import Agent, State
+from jaxrl_course.agents.agent import Agent, State
 from jaxrl_course.backends.hosts import agree
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.settings import NON_NEGATIVE, POSITIVE, checked

@@ -7,7 +7,7 @@ import jax
 import psutil
 
 from jaxrl_course import loop
-from jaxrl_course.agent import Agent
+from jaxrl_course.agents.agent import Agent
 from jaxrl_course.backends import container
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.trees import nbytes

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxrl_course import checkpoint, presets
-from jaxrl_course.agent import Agent
+from jaxrl_course.agents.agent import Agent
 from jaxrl_course.checkpoint import Arrays
 from jaxrl_course.envs.spaces import Box
 from jaxrl_course.envs.task import Task

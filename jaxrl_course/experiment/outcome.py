@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jaxrl_course import checkpoint, loop
-from jaxrl_course.agent import State
+from jaxrl_course.agents.agent import State
 from jaxrl_course.checkpoint import Arrays
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.types import Tree

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxrl_course import loop, stats
-from jaxrl_course.agent import Agent, State
+from jaxrl_course.agents.agent import Agent, State
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.settings import POSITIVE, checked
 from jaxrl_course.envs.task import Task

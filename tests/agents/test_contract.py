@@ -9,10 +9,10 @@ from helpers import ACTION, KEY, Probes, assert_identical, interrupted, quiet, r
 
 import jaxrl_course as rl
 from jaxrl_course import loop, registry
-from jaxrl_course.agents.critics import q_values
-from jaxrl_course.agents.off_policy import OffPolicy
-from jaxrl_course.tabular.bandits import BanditAgent
-from jaxrl_course.tabular.table import TabularAgent
+from jaxrl_course.agents.off_policy.critics import q_values
+from jaxrl_course.agents.off_policy.updates import OffPolicy
+from jaxrl_course.agents.tabular.bandits import BanditAgent
+from jaxrl_course.agents.tabular.table import TabularAgent
 
 # These are tied to one task, or blind to observations, so the probes do not apply.
 OWN_TASK = {

@@ -9,12 +9,12 @@ import rlax
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxrl_course.agents.grpo import group_advantages, turn_totals
-from jaxrl_course.agents.trpo import conjugate_gradient
+from jaxrl_course.agents.on_policy.grpo import group_advantages, turn_totals
+from jaxrl_course.agents.on_policy.trpo import conjugate_gradient
+from jaxrl_course.agents.tabular.table import nudge
 from jaxrl_course.networks.policy import masked
 from jaxrl_course.ops import adam, distributional, distributions, losses, returns
 from jaxrl_course.ops.moments import Moments
-from jaxrl_course.tabular.table import nudge
 
 A = jnp.array
 NO, YES = False, True

@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxrl_course.agent import Clock, State
-from jaxrl_course.agents.actor_critic import TwoNetworks, entropy_coef
+from jaxrl_course.agents.agent import Clock, State
+from jaxrl_course.agents.on_policy.actor_critic import TwoNetworks, entropy_coef
 from jaxrl_course.core.settings import POSITIVE, setting
 from jaxrl_course.core.types import Key, Metrics, Tree
 from jaxrl_course.envs.task import Task

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-from jaxrl_course.agent import Clock, State
-from jaxrl_course.agents.deep import OnlineAgent
+from jaxrl_course.agents.agent import Clock, State
+from jaxrl_course.agents.neural import OnlineAgent
 from jaxrl_course.backends.random import fan_out, nth
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.settings import FRACTION, NON_NEGATIVE, POSITIVE, Rule, setting

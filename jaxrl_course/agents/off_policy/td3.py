@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxrl_course.agent import Clock, State
-from jaxrl_course.agents.critics import init_critics, q_values
-from jaxrl_course.agents.off_policy import OffPolicy, tau
+from jaxrl_course.agents.agent import Clock, State
+from jaxrl_course.agents.off_policy.critics import init_critics, q_values
+from jaxrl_course.agents.off_policy.updates import OffPolicy, tau
 from jaxrl_course.backends import random
 from jaxrl_course.core.settings import COUNT, NON_NEGATIVE, setting
 from jaxrl_course.core.types import Key, Metrics, Tree

@@ -7,8 +7,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from jaxrl_course.agent import Clock, State
-from jaxrl_course.agents.actor_critic import (
+from jaxrl_course.agents.agent import Clock, State
+from jaxrl_course.agents.neural import RewardScaler, check_recurrent
+from jaxrl_course.agents.on_policy import cost_limit
+from jaxrl_course.agents.on_policy.actor_critic import (
     ActorCritic,
     clip_range,
     entropy_coef,
@@ -16,7 +18,6 @@ from jaxrl_course.agents.actor_critic import (
     minibatches,
     value_coef,
 )
-from jaxrl_course.agents.deep import RewardScaler, check_recurrent
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.settings import NON_NEGATIVE, POSITIVE, setting
 from jaxrl_course.core.trees import take
@@ -24,7 +25,7 @@ from jaxrl_course.core.types import COST, REFERENCE_LOGITS, Key, Mean, Metrics, 
 from jaxrl_course.envs.task import Task, step_shapes
 from jaxrl_course.networks.modules import Torso
 from jaxrl_course.networks.policy import logits
-from jaxrl_course.ops import lagrange, losses
+from jaxrl_course.ops import losses
 from jaxrl_course.rollout.minibatches import check_minibatches, scan_minibatches
 
 
@@ -81,7 +82,10 @@ class PPO(ActorCritic):
         state = super().init(task, key)
         extra = {"carry": self.critic(task, state.params, state).initial_carry(self.num_envs)}
         if self.cost_limit is not None:
-            extra |= {"multiplier": lagrange.Multiplier.start(), "cost_scaler": state.reward_scaler}
+            extra |= {
+                "multiplier": cost_limit.Multiplier.start(),
+                "cost_scaler": state.reward_scaler,
+            }
         return state._replace(extra=extra)
 
     def step(self, task: Task, state: State, key: Key, clock: Clock) -> tuple[State, Metrics]:

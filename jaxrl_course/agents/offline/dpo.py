@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxrl_course.agent import Clock, State
-from jaxrl_course.agents.deep import NeuralAgent
+from jaxrl_course.agents.agent import Clock, State
+from jaxrl_course.agents.neural import NeuralAgent
 from jaxrl_course.backends import random
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.settings import POSITIVE, setting

@@ -5,7 +5,8 @@ from typing import Any, ClassVar
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxrl_course.agent import Clock, State
+from jaxrl_course.agents.agent import Clock, State
+from jaxrl_course.agents.single_lane import SingleLane
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.settings import NON_NEGATIVE, UNIT, Rule, setting
 from jaxrl_course.core.types import Key, Metrics, Tree
@@ -17,7 +18,6 @@ from jaxrl_course.networks.inputs import Inputs
 from jaxrl_course.networks.network import Network
 from jaxrl_course.networks.policy import Policy
 from jaxrl_course.ops.distributions import EpsilonGreedy
-from jaxrl_course.tabular.single import SingleLane
 
 
 class Scores(Network):

@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxrl_course.agent import Clock, State
+from jaxrl_course.agents.agent import Clock, State
+from jaxrl_course.agents.tabular.table import TabularAgent, nudge
 from jaxrl_course.backends import random
 from jaxrl_course.core.settings import Rule, setting
 from jaxrl_course.core.types import Key, Metrics, Transition
@@ -15,7 +16,6 @@ from jaxrl_course.networks.policy import Policy, masked
 from jaxrl_course.ops import distributions
 from jaxrl_course.ops.losses import pick
 from jaxrl_course.ops.returns import td_target
-from jaxrl_course.tabular.table import TabularAgent, nudge
 
 
 def expected_value(head: Any, q: Float[Array, "*batch A"]) -> Float[Array, "*batch"]:

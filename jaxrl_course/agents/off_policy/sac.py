@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxrl_course.agent import Clock, State
-from jaxrl_course.agents.critics import init_critics, q_values
-from jaxrl_course.agents.deep import NeuralAgent
-from jaxrl_course.agents.off_policy import OffPolicy, tau
+from jaxrl_course.agents.agent import Clock, State
+from jaxrl_course.agents.neural import NeuralAgent
+from jaxrl_course.agents.off_policy.critics import init_critics, q_values
+from jaxrl_course.agents.off_policy.updates import OffPolicy, tau
 from jaxrl_course.core.settings import POSITIVE, UNIT, setting
 from jaxrl_course.core.types import Key, Metrics, Tree
 from jaxrl_course.envs.spaces import Box

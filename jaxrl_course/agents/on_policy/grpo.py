@@ -4,9 +4,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from jaxrl_course.agent import Clock, State
-from jaxrl_course.agents.actor_critic import clip_range, entropy_coef, epochs
-from jaxrl_course.agents.deep import NeuralAgent
+from jaxrl_course.agents.agent import Clock, State
+from jaxrl_course.agents.neural import NeuralAgent
+from jaxrl_course.agents.on_policy.actor_critic import clip_range, entropy_coef, epochs
 from jaxrl_course.core.settings import POSITIVE, Rule, one_of, setting
 from jaxrl_course.core.types import FROM_POLICY, Key, Metrics, Tree
 from jaxrl_course.envs.task import Task

@@ -7,8 +7,13 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float
 
-from jaxrl_course.agent import Clock, State
-from jaxrl_course.agents.actor_critic import ActorCritic, entropy_coef, epochs, minibatches
+from jaxrl_course.agents.agent import Clock, State
+from jaxrl_course.agents.on_policy.actor_critic import (
+    ActorCritic,
+    entropy_coef,
+    epochs,
+    minibatches,
+)
 from jaxrl_course.core.settings import COUNT, POSITIVE, setting
 from jaxrl_course.core.types import Key, Metrics, Transition, Tree
 from jaxrl_course.envs.task import Task

@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxrl_course.agent import Clock, State
+from jaxrl_course.agents.agent import Clock, State
+from jaxrl_course.agents.single_lane import SingleLane
 from jaxrl_course.backends import random
 from jaxrl_course.core.settings import FRACTION, NON_NEGATIVE, POSITIVE, UNIT, setting
 from jaxrl_course.core.types import Key, Metrics, Transition, Tree
@@ -15,7 +16,6 @@ from jaxrl_course.networks.inputs import Inputs
 from jaxrl_course.networks.network import Network
 from jaxrl_course.networks.policy import Policy
 from jaxrl_course.ops import distributions
-from jaxrl_course.tabular.single import SingleLane
 
 PerArm = Float[Array, "arms"]
 

@@ -8,11 +8,11 @@ import numpy as np
 from jax.core import Tracer
 from jaxtyping import Array, Float, Int
 
-from jaxrl_course.agent import Clock, State
-from jaxrl_course.agents.critics import init_critics, q_values
-from jaxrl_course.agents.deep import NeuralAgent, gamma, normalize_observations, reward_scale
-from jaxrl_course.agents.off_policy import batch_size, check_bounded, tau
-from jaxrl_course.agents.sac import soft_policy, soft_state_value, taken_values
+from jaxrl_course.agents.agent import Clock, State
+from jaxrl_course.agents.neural import NeuralAgent, gamma, normalize_observations, reward_scale
+from jaxrl_course.agents.off_policy.critics import init_critics, q_values
+from jaxrl_course.agents.off_policy.sac import soft_policy, soft_state_value, taken_values
+from jaxrl_course.agents.off_policy.updates import batch_size, check_bounded, tau
 from jaxrl_course.backends import random
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.settings import COUNT, NON_NEGATIVE, POSITIVE, UNIT, Rule, setting

@@ -2,7 +2,9 @@
 
 import jax.numpy as jnp
 
-from jaxrl_course.agent import Clock, State
+from jaxrl_course.agents.agent import Clock, State
+from jaxrl_course.agents.tabular.q_learning import expected_value
+from jaxrl_course.agents.tabular.table import TabularAgent
 from jaxrl_course.core.settings import FRACTION, setting
 from jaxrl_course.core.types import Key, Metrics
 from jaxrl_course.envs.task import Task
@@ -10,8 +12,6 @@ from jaxrl_course.ops.losses import masked_mean
 from jaxrl_course.ops.returns import episode_returns
 from jaxrl_course.rollout.budget import spend
 from jaxrl_course.rollout.episodes import Episodes, play_new
-from jaxrl_course.tabular.q_learning import expected_value
-from jaxrl_course.tabular.table import TabularAgent
 
 
 class MonteCarlo(TabularAgent):

@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxrl_course.agent import Clock, State
-from jaxrl_course.agents.actor_critic import ActorCritic, entropy_coef, value_coef
+from jaxrl_course.agents.agent import Clock, State
+from jaxrl_course.agents.on_policy.actor_critic import ActorCritic, entropy_coef, value_coef
 from jaxrl_course.core.settings import NON_NEGATIVE, setting
 from jaxrl_course.core.trees import take
 from jaxrl_course.core.types import Key, Metrics, Transition, Tree

@@ -6,9 +6,14 @@ import flax.linen as nn
 import jax
 from jaxtyping import Array
 
-from jaxrl_course.agent import Clock, State
-from jaxrl_course.agents.actor_critic import epochs, minibatches, rollout_length, trace_lambda
-from jaxrl_course.agents.deep import Exploring, check_recurrent
+from jaxrl_course.agents.agent import Clock, State
+from jaxrl_course.agents.neural import Exploring, check_recurrent
+from jaxrl_course.agents.on_policy.actor_critic import (
+    epochs,
+    minibatches,
+    rollout_length,
+    trace_lambda,
+)
 from jaxrl_course.core.settings import setting
 from jaxrl_course.core.trees import take
 from jaxrl_course.core.types import Key, Metrics, Tree

@@ -6,14 +6,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
+from jaxrl_course.agents.tabular.sarsa import SARSA
+from jaxrl_course.agents.tabular.table import Table
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.settings import POSITIVE, setting
 from jaxrl_course.core.types import Tree
 from jaxrl_course.envs.spaces import Box
 from jaxrl_course.envs.task import Task
 from jaxrl_course.networks.inputs import Inputs
-from jaxrl_course.tabular.sarsa import SARSA
-from jaxrl_course.tabular.table import Table
 
 MOST_TILES = 2**24
 

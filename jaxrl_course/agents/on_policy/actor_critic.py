@@ -5,8 +5,8 @@ from typing import Any
 import jax
 from jaxtyping import Array, Float
 
-from jaxrl_course.agent import State
-from jaxrl_course.agents.deep import OnlineAgent
+from jaxrl_course.agents.agent import State
+from jaxrl_course.agents.neural import OnlineAgent
 from jaxrl_course.core.settings import COUNT, NON_NEGATIVE, POSITIVE, UNIT, setting
 from jaxrl_course.core.types import Key, Transition, Tree
 from jaxrl_course.envs.task import Task

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxrl_course.agents.deep import NeuralAgent
+from jaxrl_course.agents.neural import NeuralAgent
 from jaxrl_course.core.types import Key, Tree
 from jaxrl_course.envs.spaces import Box
 from jaxrl_course.envs.task import Task

@@ -4,7 +4,7 @@ from typing import ClassVar
 
 import jax
 
-from jaxrl_course.agent import Agent, State
+from jaxrl_course.agents.agent import Agent, State
 from jaxrl_course.core.trees import take
 from jaxrl_course.core.types import Key, Metrics, Transition
 from jaxrl_course.envs.spaces import Discrete

@@ -1,0 +1,1 @@
+"""Methods that learn action values while another policy explores."""

@@ -1,0 +1,1 @@
+"""Methods that learn from fixed data. For these, `steps` counts gradient updates."""

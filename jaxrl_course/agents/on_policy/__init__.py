@@ -1,0 +1,1 @@
+"""Policy-gradient methods, which learn from what the present policy did."""

@@ -1,0 +1,1 @@
+"""Bandits, and learning with tables or tiles."""

@@ -1,1 +1,0 @@
-"""Bandits, exact planning, and learning with tables or tiles."""
