@@ -59,11 +59,11 @@ from jaxrl_course.experiment.records import record as record
 from jaxrl_course.experiment.records import replay_records as replay_records
 from jaxrl_course.experiment.result import Result as Result
 from jaxrl_course.networks.policy import Policy as Policy
-from jaxrl_course.offline.dataset import Dataset as Dataset
 from jaxrl_course.offline.estimators import evaluate_offline as evaluate_offline
-from jaxrl_course.offline.logs import read_logs as read_logs
 from jaxrl_course.preferences.reward_model import RewardModel as RewardModel
 from jaxrl_course.presets import preset as preset
 from jaxrl_course.presets import preset_steps as preset_steps
 from jaxrl_course.registry import make as make
 from jaxrl_course.rollout.modes import collect as collect
+from jaxrl_course.storage.dataset import Dataset as Dataset
+from jaxrl_course.storage.logs import read_logs as read_logs

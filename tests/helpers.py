@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import jaxrl_course as rl
-from jaxrl_course import checkpoint
 from jaxrl_course.bench.throughput import random_policy as random_policy
+from jaxrl_course.storage import checkpoint
 
 ROOT = Path(__file__).parent.parent
 KEY = jax.random.key(0)

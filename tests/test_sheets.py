@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import jaxrl_course as rl
 from jaxrl_course.preferences import fit_reward_model, read_comparisons
-from jaxrl_course.sheets import formats
+from jaxrl_course.storage.sheets import formats
 from jaxrl_course.stragglers import read_durations
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")

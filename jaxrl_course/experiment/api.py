@@ -19,13 +19,13 @@ from jaxrl_course.core.types import Key
 from jaxrl_course.envs.check import check_indices
 from jaxrl_course.experiment import memory
 from jaxrl_course.experiment.driver import Driver
-from jaxrl_course.experiment.folder import Folder
 from jaxrl_course.experiment.outcome import LOG_MEAN
 from jaxrl_course.experiment.program import spreads_lanes
 from jaxrl_course.experiment.result import Result
 from jaxrl_course.experiment.spec import Experiment
 from jaxrl_course.networks.policy import typed_key
 from jaxrl_course.rollout.lanes import NO_VALID_ACTION
+from jaxrl_course.storage.folder import Folder
 
 Directory = str | os.PathLike[str]
 

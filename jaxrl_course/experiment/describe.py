@@ -11,15 +11,15 @@ import numpy as np
 
 import jaxrl_course
 from jaxrl_course import registry
-from jaxrl_course.checkpoint import Arrays, key_as_data
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.pytree import Node
 from jaxrl_course.envs.adapters import gymnax_step, gymnax_task
 from jaxrl_course.envs.adapters.gymnax_task import GymnaxTask
+from jaxrl_course.storage.checkpoint import Arrays, key_as_data
 
 _MOST_INLINE = 32
 _LAYERS = "layers"
-_STAND_IN = "offline.dataset:Logged"
+_STAND_IN = "storage.dataset:Logged"
 
 
 class NotStored(Exception):

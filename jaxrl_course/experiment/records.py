@@ -19,13 +19,13 @@ from jaxrl_course.envs.check import check_indices, check_shapes, check_values
 from jaxrl_course.envs.spaces import Discrete
 from jaxrl_course.envs.task import Task, reset_task, step_task
 from jaxrl_course.experiment.describe import NotStored, describe, rebuild
-from jaxrl_course.experiment.folder import versions
-from jaxrl_course.experiment.migrations import upgrade_description
 from jaxrl_course.experiment.spec import SEED
 from jaxrl_course.networks.inputs import Inputs
 from jaxrl_course.networks.policy import Policy
-from jaxrl_course.offline.dataset import Dataset
 from jaxrl_course.rollout.episodes import episode_keys, play_new, task_keys
+from jaxrl_course.storage.dataset import Dataset
+from jaxrl_course.storage.folder import versions
+from jaxrl_course.storage.migrations import upgrade_description
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -1,6 +1,5 @@
 """Learning from comparisons: reward models, exact checks for RLHF, and tools for transcripts."""
 
-from jaxrl_course.preferences.files import read_comparisons, sample_file
 from jaxrl_course.preferences.reward_model import RewardFit, fit_reward_model
 from jaxrl_course.preferences.sequences import (
     measure_policy,
@@ -9,6 +8,7 @@ from jaxrl_course.preferences.sequences import (
     sequence_probabilities,
 )
 from jaxrl_course.preferences.turns import action_probability, branch
+from jaxrl_course.storage.comparisons import read_comparisons, sample_file
 
 __all__ = [
     "RewardFit",

@@ -12,7 +12,7 @@ import pytest
 from helpers import ROOT, assert_identical, interrupted, quiet
 
 import jaxrl_course as rl
-from jaxrl_course import checkpoint
+from jaxrl_course.storage import checkpoint
 
 ARGUMENTS = (rl.QLearning(), rl.make("GridWorld-v0", slip=0.1), 100, 2)
 

@@ -11,7 +11,7 @@ from helpers import ROOT, Counter, quiet, random_policy
 
 import jaxrl_course as rl
 from jaxrl_course import loop
-from jaxrl_course.experiment import migrations
+from jaxrl_course.storage import migrations
 
 FIXTURES = ROOT / "tests" / "fixtures"
 EXPECTED = json.loads((FIXTURES / "format-1.json").read_text())

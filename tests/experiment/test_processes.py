@@ -14,7 +14,7 @@ import pytest
 from helpers import assert_identical, quiet
 
 import jaxrl_course as rl
-from jaxrl_course import checkpoint
+from jaxrl_course.storage import checkpoint
 
 JAXRL = [sys.executable, "-m", "jaxrl_course"]
 slow = pytest.mark.slow

@@ -21,11 +21,11 @@ from jaxrl_course.envs.spaces import Box, Discrete
 from jaxrl_course.envs.task import Task
 from jaxrl_course.networks.inputs import Inputs, update_normalizer
 from jaxrl_course.networks.policy import Policy, masked
-from jaxrl_course.offline.dataset import Dataset
 from jaxrl_course.ops import adam
 from jaxrl_course.ops.losses import masked_mean, polyak
 from jaxrl_course.ops.returns import td_target
 from jaxrl_course.rollout.replay import Batch
+from jaxrl_course.storage.dataset import Dataset
 
 _DATASET = Rule(lambda x: x is None or isinstance(x, Dataset), "an rl.Dataset")
 

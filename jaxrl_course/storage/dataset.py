@@ -10,13 +10,13 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from jaxrl_course import npz
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.pytree import Node
 from jaxrl_course.core.settings import setting
 from jaxrl_course.core.types import Key, TimeStep, Tree
 from jaxrl_course.envs.spaces import Box, Discrete
 from jaxrl_course.envs.task import Task
+from jaxrl_course.storage import npz
 
 FORMAT_VERSION = 1
 STOP_REASONS = ("terminated", "truncated", "failed")

@@ -11,7 +11,7 @@ import pandas as pd
 from jaxtyping import Bool, Float
 
 from jaxrl_course.core.errors import InputError
-from jaxrl_course.sheets import marks
+from jaxrl_course.storage.sheets import marks
 
 _TRUTH = {"true": "1", "yes": "1", "false": "0", "no": "0"}
 _MEANT_AS_NUMBER = r"\W{0,3}\d[\d.,'\s]*(e[-+]?\d+)?\S{0,3}"  # also $5 and 12 ms

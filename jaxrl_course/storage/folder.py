@@ -17,13 +17,13 @@ import filelock
 import jax
 import numpy as np
 
-from jaxrl_course import checkpoint, npz, registry
-from jaxrl_course.checkpoint import Arrays
+from jaxrl_course import registry
 from jaxrl_course.core.errors import InputError
-from jaxrl_course.experiment import files, migrations
 from jaxrl_course.experiment.describe import NotStored, describe, differences, rebuild
 from jaxrl_course.experiment.outcome import Outcome
 from jaxrl_course.experiment.spec import Experiment
+from jaxrl_course.storage import checkpoint, files, migrations, npz
+from jaxrl_course.storage.checkpoint import Arrays
 
 MANIFEST, INPUTS, CHECKPOINTS = "manifest.json", "inputs.npz", "checkpoints"
 RUNS, METRICS = "runs.csv", "metrics.csv"

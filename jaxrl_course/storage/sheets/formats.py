@@ -21,7 +21,7 @@ import pandas as pd
 from pandas.io.common import get_handle
 
 from jaxrl_course.core.errors import InputError
-from jaxrl_course.sheets.sheet import Sheet, column_name
+from jaxrl_course.storage.sheets.sheet import Sheet, column_name
 
 LIMITS_MIB = {"csv": 512, "json": 512, "parquet": 512, "xlsx": 32}
 HEADER_WITHIN = 50  # rows

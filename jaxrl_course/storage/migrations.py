@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxrl_course import checkpoint, presets
+from jaxrl_course import presets
 from jaxrl_course.agents.agent import Agent
-from jaxrl_course.checkpoint import Arrays
 from jaxrl_course.envs.spaces import Box
 from jaxrl_course.envs.task import Task
+from jaxrl_course.storage import checkpoint
+from jaxrl_course.storage.checkpoint import Arrays
 
 
 class Migration(NamedTuple):

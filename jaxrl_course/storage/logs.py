@@ -10,9 +10,9 @@ import numpy as np
 import pandas as pd
 
 from jaxrl_course.core.errors import InputError
-from jaxrl_course.offline.dataset import Dataset
-from jaxrl_course.ops.precision import check_float32
-from jaxrl_course.sheets import Sheet, read_sheet
+from jaxrl_course.storage.dataset import Dataset
+from jaxrl_course.storage.precision import check_float32
+from jaxrl_course.storage.sheets import Sheet, read_sheet
 
 _COLUMN = re.compile(r"episode|step|reward|terminated|truncated|(next_obs|obs|action)(_.+)?")
 _PROBABILITY = ("behaviour_prob", "behavior_prob")

@@ -25,7 +25,7 @@ def read_comparisons(path: str | os.PathLike[str], sheet: str | None = None) -> 
 
     True and false are 1 and 0. Columns of text are left out, with a warning.
     """
-    from jaxrl_course.sheets import read_sheet
+    from jaxrl_course.storage.sheets import read_sheet
 
     table = read_sheet(
         path, _COLUMN.fullmatch, "chosen_<feature> and rejected_<feature> columns", sheet

@@ -1,0 +1,1 @@
+"""Files: run folders, checkpoints and their migrations, datasets, and users' tables."""
