@@ -6,8 +6,8 @@ import jax
 import numpy as np
 
 import jaxrl_course as rl
+from jaxrl_course.analysis.plots.style import legend, panels
 from jaxrl_course.bench import figures, straggler
-from jaxrl_course.plotting.style import legend, panels
 from jaxrl_course.rollout.episodes import play_new
 
 LAGS = [0, 1, 4, 16, 64]

@@ -1,11 +1,8 @@
 """The lazy names of `__init__.py`, for type checkers and editors."""
 
 from jaxrl_course import course as course
-from jaxrl_course import planning as planning
 from jaxrl_course import plotting as plotting
 from jaxrl_course import preferences as preferences
-from jaxrl_course import stats as stats
-from jaxrl_course import stragglers as stragglers
 from jaxrl_course.agents.agent import Agent as Agent
 from jaxrl_course.agents.agent import Clock as Clock
 from jaxrl_course.agents.agent import State as State
@@ -37,6 +34,14 @@ from jaxrl_course.agents.tabular.q_learning import QLearning as QLearning
 from jaxrl_course.agents.tabular.sarsa import SARSA as SARSA
 from jaxrl_course.agents.tabular.sarsa import TD as TD
 from jaxrl_course.agents.tabular.tiles import LinearSARSA as LinearSARSA
+from jaxrl_course.analysis import planning as planning
+from jaxrl_course.analysis import stats as stats
+from jaxrl_course.analysis import stragglers as stragglers
+from jaxrl_course.analysis.off_policy_evaluation import evaluate_offline as evaluate_offline
+from jaxrl_course.analysis.reward_model import RewardModel as RewardModel
+from jaxrl_course.catalog.presets import preset as preset
+from jaxrl_course.catalog.presets import preset_steps as preset_steps
+from jaxrl_course.catalog.registry import make as make
 from jaxrl_course.core.types import TimeStep as TimeStep
 from jaxrl_course.envs.finite import TableTask as TableTask
 from jaxrl_course.envs.gridworld import GridWorld as GridWorld
@@ -59,11 +64,6 @@ from jaxrl_course.experiment.records import record as record
 from jaxrl_course.experiment.records import replay_records as replay_records
 from jaxrl_course.experiment.result import Result as Result
 from jaxrl_course.networks.policy import Policy as Policy
-from jaxrl_course.offline.estimators import evaluate_offline as evaluate_offline
-from jaxrl_course.preferences.reward_model import RewardModel as RewardModel
-from jaxrl_course.presets import preset as preset
-from jaxrl_course.presets import preset_steps as preset_steps
-from jaxrl_course.registry import make as make
 from jaxrl_course.rollout.modes import collect as collect
 from jaxrl_course.storage.dataset import Dataset as Dataset
 from jaxrl_course.storage.logs import read_logs as read_logs

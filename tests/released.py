@@ -80,7 +80,7 @@ def acts(policy, obs):
 
 
 def _experiments(logs):
-    from jaxrl_course import registry
+    from jaxrl_course.catalog import registry
 
     def short(id, **settings):
         return rl.make(id, **{"max_steps_in_episode": 6, **settings})

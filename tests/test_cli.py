@@ -8,7 +8,7 @@ from helpers import quiet
 from PIL import Image
 
 import jaxrl_course as rl
-from jaxrl_course import registry
+from jaxrl_course.catalog import registry
 
 
 def test_train_evaluate_render_compare_record_and_learn_offline(jaxrl, tmp_path, monkeypatch):

@@ -39,7 +39,7 @@ def test_the_manuals_links_lead_somewhere():
 
 
 def test_the_manual_lists_every_agent_and_task():
-    from jaxrl_course import registry
+    from jaxrl_course.catalog import registry
 
     for page, names in (("agents.md", registry.AGENTS), ("environments.md", registry.task_ids())):
         text = (ROOT / "docs" / page).read_text()

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from pytest import approx
 
 import jaxrl_course as rl
-from jaxrl_course import planning
+from jaxrl_course.analysis import planning
 
 GRID = rl.make("GridWorld-v0")
 

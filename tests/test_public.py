@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 import jaxrl_course as rl
-from jaxrl_course import registry
+from jaxrl_course.catalog import registry
 from jaxrl_course.cli.main import _parser
 from jaxrl_course.core.pytree import Node, annotation
 

@@ -10,9 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxrl_course as rl
+from jaxrl_course.analysis.stragglers import read_durations
 from jaxrl_course.preferences import fit_reward_model, read_comparisons
 from jaxrl_course.storage.sheets import formats
-from jaxrl_course.stragglers import read_durations
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 

@@ -3,7 +3,7 @@ import pytest
 import scipy.stats
 from pytest import approx
 
-from jaxrl_course import stats
+from jaxrl_course.analysis import stats
 
 
 def test_statistics_by_hand():

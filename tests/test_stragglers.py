@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pytest import approx
 
-from jaxrl_course import stragglers
+from jaxrl_course.analysis import stragglers
 
 
 def test_the_example(jaxrl, tmp_path):

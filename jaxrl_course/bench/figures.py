@@ -6,8 +6,8 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from jaxrl_course import plotting
+from jaxrl_course.analysis.plots.style import legend, panels
 from jaxrl_course.bench.straggler import DISTRIBUTIONS, lengths
-from jaxrl_course.plotting.style import legend, panels
 
 
 def _log_axes(ax: Any, x: str, y: str) -> Figure:

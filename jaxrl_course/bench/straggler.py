@@ -10,9 +10,10 @@ import scipy.stats
 from jaxtyping import Array, Int
 from tqdm.auto import tqdm
 
-from jaxrl_course import presets, registry, stragglers
 from jaxrl_course.agents.on_policy.ppo import PPO
+from jaxrl_course.analysis import stragglers
 from jaxrl_course.bench import measure
+from jaxrl_course.catalog import presets, registry
 from jaxrl_course.core.settings import POSITIVE, checked, unknown
 from jaxrl_course.core.types import Key, TimeStep, Tree
 from jaxrl_course.envs.spaces import Discrete

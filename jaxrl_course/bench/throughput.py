@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from tqdm.auto import tqdm
 
-from jaxrl_course import presets, registry
 from jaxrl_course.agents.tabular.bandits import Constant
 from jaxrl_course.bench import measure
+from jaxrl_course.catalog import presets, registry
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.settings import POSITIVE, checked
 from jaxrl_course.envs.spaces import Box, Discrete

@@ -106,7 +106,8 @@ def straggler(args: Arguments) -> None:
     With durations it schedules them. Without, it times the three collectors on the device, and
     real workers on the durations 1 1 2 8.
     """
-    from jaxrl_course import plotting, stragglers
+    from jaxrl_course import plotting
+    from jaxrl_course.analysis import stragglers
     from jaxrl_course.bench import measure, straggler
 
     given = stragglers.read_durations(args.file, args.column) if args.file else args.durations

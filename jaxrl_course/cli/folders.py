@@ -70,7 +70,7 @@ def compare(args: Arguments) -> None:
     show(args, {"rows": rows}, lambda: table(rows))
 
     def draw() -> Any:
-        from jaxrl_course.plotting.style import panels
+        from jaxrl_course.analysis.plots.style import panels
 
         left, right = panels(1, 2)
         if online := {name: x for name, x in results.items() if "episode_return" in x.curves}:

@@ -39,7 +39,7 @@ def add_flags(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
     if not words:
         return
     start_jax()
-    from jaxrl_course import presets, registry
+    from jaxrl_course.catalog import presets, registry
     from jaxrl_course.core.pytree import annotation
 
     name = next((word for word in words if word in registry.AGENTS), words[0])

@@ -48,7 +48,7 @@ def _host_options(args: Arguments) -> dict[str, Any]:
 
 def task_of(args: Arguments, task: Any) -> Any:
     """`task` with the settings of `--task`."""
-    from jaxrl_course import registry
+    from jaxrl_course.catalog import registry
 
     return registry.with_settings(task, {name: settings.value(text) for name, text in args.task})
 
@@ -109,7 +109,7 @@ def list_names(args: Arguments) -> None:
     """List the agents, their tuned presets and the tasks."""
     import textwrap
 
-    from jaxrl_course import presets, registry
+    from jaxrl_course.catalog import presets, registry
 
     agents, tasks = [], registry.task_ids()
     for name in registry.AGENTS:

@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from jaxrl_course import stats
+from jaxrl_course.analysis import stats
+from jaxrl_course.analysis.named_results import by_name, check_evaluated
 from jaxrl_course.experiment.result import Result
-from jaxrl_course.named import by_name, check_evaluated
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 import jaxrl_course
-from jaxrl_course import registry
+from jaxrl_course.catalog import registry
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.pytree import Node
 from jaxrl_course.envs.adapters import gymnax_step, gymnax_task

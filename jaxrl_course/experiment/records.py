@@ -10,7 +10,8 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from jaxrl_course import loop, registry
+from jaxrl_course import loop
+from jaxrl_course.catalog import registry
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.settings import POSITIVE, check_type, checked
 from jaxrl_course.core.trees import take

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
-from jaxrl_course import loop, stats
+from jaxrl_course import loop
 from jaxrl_course.agents.agent import Agent, State
+from jaxrl_course.analysis import stats
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.settings import POSITIVE, checked
 from jaxrl_course.envs.task import Task
@@ -161,7 +162,7 @@ class Result:
 
     def plot(self, metric: str = RETURN, ax: Any = None) -> "Figure":
         """A metric against steps: the median over seeds, in a band from quartile to quartile."""
-        from jaxrl_course.plotting.curves import learning_curves
+        from jaxrl_course.analysis.plots.curves import learning_curves
 
         return learning_curves(self, metric=metric, ax=ax)
 

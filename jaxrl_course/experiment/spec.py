@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxrl_course import presets, registry
 from jaxrl_course.agents.agent import Agent
+from jaxrl_course.catalog import presets, registry
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.settings import NON_NEGATIVE, POSITIVE, Rule, checked, unknown
 from jaxrl_course.envs.check import check_shapes

@@ -17,7 +17,7 @@ import filelock
 import jax
 import numpy as np
 
-from jaxrl_course import registry
+from jaxrl_course.catalog import registry
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.experiment.describe import NotStored, describe, differences, rebuild
 from jaxrl_course.experiment.outcome import Outcome

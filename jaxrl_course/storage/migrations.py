@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxrl_course import presets
 from jaxrl_course.agents.agent import Agent
+from jaxrl_course.catalog import presets
 from jaxrl_course.envs.spaces import Box
 from jaxrl_course.envs.task import Task
 from jaxrl_course.storage import checkpoint

@@ -8,7 +8,7 @@ from gymnax.wrappers.purerl import FlattenObservationWrapper, LogWrapper
 from helpers import KEY, Counter, Probes, quiet, random_policy
 
 import jaxrl_course as rl
-from jaxrl_course import registry
+from jaxrl_course.catalog import registry
 from jaxrl_course.envs.adapters import gymnax_task
 from jaxrl_course.envs.check import check_shapes
 

@@ -9,6 +9,7 @@ from jaxtyping import Array
 
 from jaxrl_course.agents.agent import Clock, State
 from jaxrl_course.agents.neural import NeuralAgent
+from jaxrl_course.analysis.sequences import draw_comparisons, log_probability
 from jaxrl_course.backends import random
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.settings import POSITIVE, setting
@@ -17,7 +18,6 @@ from jaxrl_course.envs.task import Task
 from jaxrl_course.envs.tokens import Tokens
 from jaxrl_course.networks.policy import Policy
 from jaxrl_course.ops import adam
-from jaxrl_course.preferences.sequences import draw_comparisons, log_probability
 
 
 class DPO(NeuralAgent):

@@ -5,8 +5,8 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from jaxrl_course import stragglers
-from jaxrl_course.plotting.style import axes, legend, panels, plain
+from jaxrl_course.analysis import stragglers
+from jaxrl_course.analysis.plots.style import axes, legend, panels, plain
 
 _MOST_BARS = 2000
 

@@ -10,14 +10,14 @@ import numpy as np
 from matplotlib import colormaps
 from PIL import Image, ImageDraw, UnidentifiedImageError
 
+from jaxrl_course.analysis.plots.grids import COLOURS
+from jaxrl_course.catalog.registry import make
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.settings import check_type
 from jaxrl_course.envs.gridworld import GridWorld, parse
 from jaxrl_course.envs.wrappers import StackObservations, Wrapper, unwrapped
 from jaxrl_course.networks.modules import is_image
 from jaxrl_course.networks.policy import Policy
-from jaxrl_course.plotting.grids import COLOURS
-from jaxrl_course.registry import make
 from jaxrl_course.rollout.modes import collect
 
 SIZE, MOST_FRAMES = 320, 1000

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import matplotlib.pyplot as plt
 import numpy as np
 
-from jaxrl_course import stats
-from jaxrl_course.named import by_name
+from jaxrl_course.analysis import stats
+from jaxrl_course.analysis.named_results import by_name
 
 MOST_COLOURS, _HIGHLIGHTED = 10, 5
 

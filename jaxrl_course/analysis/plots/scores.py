@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from jaxrl_course import stats
+from jaxrl_course.analysis import stats
+from jaxrl_course.analysis.named_results import by_name, check_evaluated, only
+from jaxrl_course.analysis.plots.style import axes, legend, plain, series, short
 from jaxrl_course.core.errors import InputError
-from jaxrl_course.named import by_name, check_evaluated, only
-from jaxrl_course.plotting.style import axes, legend, plain, series, short
 
 
 def sweep_heatmap(result: Any, *, ax: Any = None) -> Figure:

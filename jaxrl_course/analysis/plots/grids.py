@@ -5,14 +5,14 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from jaxrl_course import planning
+from jaxrl_course.analysis import planning
+from jaxrl_course.analysis.plots.style import panels
+from jaxrl_course.catalog.registry import make
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.envs.finite import transitions_of
 from jaxrl_course.envs.gridworld import MOVES, GridWorld, parse
 from jaxrl_course.envs.wrappers import unwrapped
 from jaxrl_course.networks.policy import Policy
-from jaxrl_course.plotting.style import panels
-from jaxrl_course.registry import make
 
 COLOURS = {"#": "#3b3b3b", "G": "#8fd19e", "T": "#f1948a", "C": "#f1948a"}
 

@@ -6,10 +6,10 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 from scipy.special import stdtrit
 
+from jaxrl_course.analysis.named_results import only
+from jaxrl_course.analysis.plots.style import axes, legend, panels, plain, series
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.settings import unknown
-from jaxrl_course.named import only
-from jaxrl_course.plotting.style import axes, legend, panels, plain, series
 
 _PPO_METRICS = (
     "episode_return",

@@ -9,11 +9,11 @@ import pandas as pd
 from jaxtyping import Float
 
 from jaxrl_course.agents.offline.bc import check_fits
+from jaxrl_course.analysis.fitted_q import FittedQ, Steps
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.settings import UNIT, check_type, checked
 from jaxrl_course.envs.spaces import Discrete
 from jaxrl_course.networks.policy import Policy
-from jaxrl_course.offline.fitted_q import FittedQ, Steps
 from jaxrl_course.storage.dataset import STOP_REASONS, Dataset
 
 PerStep = Float[np.ndarray, "E T"]

@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 from scipy.special import softmax
 
+from jaxrl_course.catalog.registry import make
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.settings import POSITIVE, checked
 from jaxrl_course.core.types import REFERENCE_LOGITS, Key
@@ -15,7 +16,6 @@ from jaxrl_course.envs.task import Task
 from jaxrl_course.envs.tokens import Sequences, Tokens
 from jaxrl_course.networks.policy import Policy
 from jaxrl_course.ops.distributions import Categorical
-from jaxrl_course.registry import make
 
 MOST_SEQUENCES = 200_000
 

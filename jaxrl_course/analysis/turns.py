@@ -6,12 +6,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jaxrl_course.catalog.registry import make
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.trees import cast_like, select, take
 from jaxrl_course.core.types import Key, Tree
 from jaxrl_course.envs.task import Task
 from jaxrl_course.networks.policy import Policy, typed_key
-from jaxrl_course.registry import make
 from jaxrl_course.rollout.episodes import episode_keys, play, task_keys
 from jaxrl_course.rollout.lanes import RETURN, Lanes, start_lanes, step_lanes
 

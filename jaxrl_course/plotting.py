@@ -1,15 +1,15 @@
 """Pictures. Each function returns a Matplotlib figure, and most draw on `ax` if it is given."""
 
-from jaxrl_course.plotting.animation import render
-from jaxrl_course.plotting.curves import diagnostics, learning_curves
-from jaxrl_course.plotting.grids import gridworld
-from jaxrl_course.plotting.scores import (
+from jaxrl_course.analysis.plots.animation import render
+from jaxrl_course.analysis.plots.curves import diagnostics, learning_curves
+from jaxrl_course.analysis.plots.grids import gridworld
+from jaxrl_course.analysis.plots.scores import (
     calibration,
     performance_profiles,
     reward_against_kl,
     sweep_heatmap,
 )
-from jaxrl_course.plotting.workers import timelines, utilization
+from jaxrl_course.analysis.plots.workers import timelines, utilization
 
 __all__ = [
     "calibration",

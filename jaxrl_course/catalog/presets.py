@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from jaxrl_course import registry
 from jaxrl_course.agents.agent import Agent
+from jaxrl_course.catalog import registry
 
 # The budget where no preset is tuned: 50,000 steps, but for these.
 DEFAULT_STEPS = {

@@ -1,0 +1,1 @@
+"""What is done with results: statistics, exact planning, estimates from logs, and pictures."""

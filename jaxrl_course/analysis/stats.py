@@ -1,0 +1,142 @@
+"""Statistics over runs, after Agarwal et al. (2021).
+
+Scores are one list of runs, or a list of such lists, one for each task. Resampling keeps the
+tasks apart. NaN marks a diverged run: it is counted, and ranks below every other.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+
+from jaxrl_course.core.errors import InputError
+from jaxrl_course.core.settings import numbers
+
+RESAMPLES = 2000
+# A resample never leaves the range of the runs, and the range of n runs misses the median with
+# chance 2^(1 - n). Below five runs that is far more than 5%.
+FEWEST_RUNS = 5
+TOO_FEW = "too few runs for an interval"
+Samples = list[Float[np.ndarray, "... runs"]]
+
+
+class Estimate(NamedTuple):
+    """A value, its confidence interval (NaN if the runs are too few), and the runs behind it."""
+
+    value: Any
+    low: Any
+    high: Any
+    runs: int
+    diverged: int
+
+    def __str__(self) -> str:
+        if np.ndim(self.value):
+            return repr(self)
+        diverged = f", {self.diverged} diverged" if self.diverged else ""
+        interval = TOO_FEW if np.isnan(self.low) else f"{self.low:.4g}, {self.high:.4g}"
+        return f"{self.value:.4g} [{interval}] ({self.runs} runs{diverged})"
+
+
+def iqm(scores: Any, confidence: float = 0.95) -> Estimate:
+    """The interquartile mean: the mean of the middle half of all runs."""
+
+    def statistic(tasks: Samples) -> np.ndarray:
+        ranked = np.sort(np.concatenate(tasks, -1), -1)
+        cut = ranked.shape[-1] // 4
+        return ranked[..., cut : ranked.shape[-1] - cut].mean(-1)
+
+    return _bootstrap(statistic, _tasks(scores), confidence)
+
+
+def mean(scores: Any, confidence: float = 0.95) -> Estimate:
+    """The mean over tasks of the mean over runs."""
+    return _bootstrap(lambda xs: np.mean([x.mean(-1) for x in xs], 0), _tasks(scores), confidence)
+
+
+def probability_of_improvement(scores: Any, baseline: Any, confidence: float = 0.95) -> Estimate:
+    """The chance that a run of `scores` beats a run of `baseline` on one task. A tie is half."""
+    from scipy.stats import rankdata
+
+    ours, theirs = _tasks(scores), _tasks(baseline)
+    if len(ours) != len(theirs):
+        raise InputError(f"scores has {len(ours)} tasks, and baseline has {len(theirs)}.")
+
+    def wins(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+        n, m = x.shape[-1], y.shape[-1]
+        ranks = rankdata(np.concatenate([x, y], -1), axis=-1)[..., :n]
+        return (ranks.sum(-1) - n * (n + 1) / 2) / (n * m)
+
+    def statistic(both: Samples) -> np.ndarray:
+        return np.mean(list(map(wins, both[: len(ours)], both[len(ours) :])), 0)
+
+    # Between equals, n runs against m vary a little less than this many tosses of a coin.
+    tosses = [
+        3 * len(x) * len(y) / (len(x) + len(y) + 2) for x, y in zip(ours, theirs, strict=True)
+    ]
+    return _as_a_share(_bootstrap(statistic, ours + theirs, confidence), tosses, confidence)
+
+
+def performance_profile(
+    scores: Any, thresholds: Sequence[float], confidence: float = 0.95
+) -> Estimate:
+    """For each threshold, the share of runs that score above it."""
+
+    def statistic(tasks: Samples) -> np.ndarray:
+        shares = [np.stack([(x > level).mean(-1) for level in thresholds], -1) for x in tasks]
+        return np.mean(shares, 0)
+
+    tasks = _tasks(scores)
+    return _as_a_share(_bootstrap(statistic, tasks, confidence), list(map(len, tasks)), confidence)
+
+
+def _as_a_share(estimate: Estimate, trials: Sequence[float], confidence: float) -> Estimate:
+    """Widen an interval to hold Wilson's. When all runs agree, a bootstrap alone is certain."""
+    from scipy.special import ndtri
+
+    share, count = estimate.value, len(trials) ** 2 / sum(1 / n for n in trials)
+    pull = ndtri((1 + confidence) / 2) ** 2 / count
+    middle = (share + pull / 2) / (1 + pull)
+    half = np.sqrt(pull * share * (1 - share) + pull**2 / 4) / (1 + pull)
+    low, high = np.minimum(estimate.low, middle - half), np.maximum(estimate.high, middle + half)
+    return estimate._replace(low=_plain(low.clip(0, 1)), high=_plain(high.clip(0, 1)))
+
+
+def _plain(x: Any) -> Any:
+    return float(x) if np.ndim(x) == 0 else x
+
+
+def _tasks(scores: Any) -> Samples:
+    if not hasattr(scores, "__len__"):
+        kind = type(scores).__name__
+        raise InputError(f"scores must be numbers, such as result.returns, not a {kind}.")
+    nested = len(scores) > 0 and np.ndim(next(iter(scores))) > 0
+    tasks = [numbers("scores", x) for x in (scores if nested else [scores])]
+    if any(x.ndim != 1 or not x.size for x in tasks):
+        raise InputError("scores must be a list of runs, or one for each task, and none empty.")
+    return [np.where(np.isfinite(x), x, -np.inf) for x in tasks]
+
+
+def _bootstrap(statistic: Callable[[Samples], Any], tasks: Samples, confidence: float) -> Estimate:
+    from scipy.special import ndtr, stdtrit
+
+    if not 0 < confidence < 1:
+        raise InputError(f"confidence must be between 0 and 1, got {confidence}.")
+    value, sizes = statistic(tasks), [len(x) for x in tasks]
+    low = high = np.full(np.shape(value), np.nan)
+    if (freedom := sum(sizes) - len(sizes)) >= FEWEST_RUNS - 1:
+        random, block = np.random.default_rng(0), int(np.clip(2**22 // sum(sizes), 1, RESAMPLES))
+        draws = np.concatenate(
+            [
+                statistic([random.choice(x, (block, len(x))) for x in tasks])
+                for _ in range(-(-RESAMPLES // block))
+            ]
+        )
+        # Plain percentiles are too narrow for few runs. Widen them as Student's t widens a normal.
+        deviations = np.sqrt(sum(sizes) / freedom) * stdtrit(freedom, (1 + confidence) / 2)
+        low, high = np.quantile(draws, ndtr([-deviations, deviations]), axis=0, method="nearest")
+        if min(sizes) < FEWEST_RUNS and np.isfinite(draws).all():  # Even their range is too narrow.
+            reach = deviations * draws.std(0)
+            low, high = np.minimum(low, value - reach), np.maximum(high, value + reach)
+    diverged = int(sum(np.isinf(x).sum() for x in tasks))
+    return Estimate(_plain(value), _plain(low), _plain(high), sum(sizes), diverged)

@@ -1,0 +1,1 @@
+"""Agents and tasks by name, with their tuned settings."""

@@ -1,1 +1,0 @@
-"""Learning and evaluating from logged episodes, with no new interaction."""
