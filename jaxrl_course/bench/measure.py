@@ -12,9 +12,9 @@ import jax
 
 from jaxrl_course.backends import startup
 from jaxrl_course.core.settings import POSITIVE, checked
-from jaxrl_course.experiment.api import run
 from jaxrl_course.experiment.program import Layout, program_for
 from jaxrl_course.experiment.result import Result
+from jaxrl_course.experiment.running import run
 from jaxrl_course.storage.folder import versions
 
 

@@ -18,7 +18,7 @@ from jaxrl_course.core.settings import POSITIVE, checked, unknown
 from jaxrl_course.core.types import Key, TimeStep, Tree
 from jaxrl_course.envs.spaces import Discrete
 from jaxrl_course.envs.task import Task
-from jaxrl_course.experiment.api import run
+from jaxrl_course.experiment.running import run
 from jaxrl_course.networks.policy import Policy
 from jaxrl_course.rollout.lanes import LENGTH
 from jaxrl_course.rollout.modes import MODES, collect

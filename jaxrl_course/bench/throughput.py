@@ -16,7 +16,7 @@ from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.settings import POSITIVE, checked
 from jaxrl_course.envs.spaces import Box, Discrete
 from jaxrl_course.envs.task import Task
-from jaxrl_course.experiment.api import run
+from jaxrl_course.experiment.running import run
 from jaxrl_course.networks.inputs import Inputs
 from jaxrl_course.networks.policy import Policy, action_count
 from jaxrl_course.ops import distributions

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jaxrl_course.cli.shared import Arguments, add_plot, command, save_plot, show, table
+from jaxrl_course.cli.arguments import Arguments, add_plot, command, save_plot, show, table
 
 _WORKLOADS = [
     "constant",

@@ -4,14 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import jaxrl_course as rl
-from jaxrl_course.cli.shared import (
-    Arguments,
-    add_plot,
-    command,
-    save_plot,
-    show,
-    table,
-)
+from jaxrl_course.cli.arguments import Arguments, add_plot, command, save_plot, show, table
 from jaxrl_course.core.errors import InputError
 
 

@@ -5,14 +5,7 @@ from typing import Any
 
 import jaxrl_course as rl
 from jaxrl_course.cli import folders, train
-from jaxrl_course.cli.shared import (
-    Arguments,
-    add_plot,
-    command,
-    save_plot,
-    show,
-    table,
-)
+from jaxrl_course.cli.arguments import Arguments, add_plot, command, save_plot, show, table
 from jaxrl_course.core.errors import InputError
 
 
@@ -105,7 +98,7 @@ def record(args: Arguments) -> None:
 
 def offline(args: Arguments) -> None:
     """Learn a policy from logged episodes. --steps counts gradient updates."""
-    from jaxrl_course.experiment.records import recorded_task
+    from jaxrl_course.experiment.recording import recorded_task
 
     dataset = _dataset(args)
     source = next(iter(dataset.sources), {})

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from jaxrl_course.cli import bench, folders, logs, train
-from jaxrl_course.cli.shared import Parser, check_outputs, start_jax
+from jaxrl_course.cli.arguments import Parser, check_outputs, start_jax
 from jaxrl_course.core.errors import InputError
 
 

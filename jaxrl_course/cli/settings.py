@@ -4,7 +4,7 @@ import argparse
 import json
 from typing import Any
 
-from jaxrl_course.cli.shared import Arguments, start_jax
+from jaxrl_course.cli.arguments import Arguments, start_jax
 
 _PREFIX = "setting:"
 

@@ -12,13 +12,13 @@ import jax
 import numpy as np
 from tqdm.auto import tqdm
 
-from jaxrl_course import loop
 from jaxrl_course.backends import startup
 from jaxrl_course.backends.hosts import agree, to_host
+from jaxrl_course.experiment import loop
+from jaxrl_course.experiment.definition import Experiment
 from jaxrl_course.experiment.outcome import EVALUATION, Outcome, log_arrays
 from jaxrl_course.experiment.program import Arguments, Layout, Program, program_for
 from jaxrl_course.experiment.result import Result
-from jaxrl_course.experiment.spec import Experiment
 from jaxrl_course.experiment.stopping import Stop
 from jaxrl_course.rollout.lanes import RETURN
 from jaxrl_course.storage import checkpoint

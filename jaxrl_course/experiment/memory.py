@@ -6,13 +6,13 @@ from typing import NamedTuple
 import jax
 import psutil
 
-from jaxrl_course import loop
 from jaxrl_course.agents.agent import Agent
 from jaxrl_course.backends import container
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.trees import nbytes
 from jaxrl_course.envs.task import Task, step_shapes
-from jaxrl_course.experiment.spec import Experiment
+from jaxrl_course.experiment import loop
+from jaxrl_course.experiment.definition import Experiment
 from jaxrl_course.networks.modules import is_image
 
 # A CPU device takes its runs in turn and copies each state on the way, so a wider wave only costs.

@@ -8,11 +8,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl_course import loop
 from jaxrl_course.agents.agent import State
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.types import Tree
-from jaxrl_course.experiment.spec import Experiment
+from jaxrl_course.experiment import loop
+from jaxrl_course.experiment.definition import Experiment
 from jaxrl_course.storage import checkpoint
 from jaxrl_course.storage.checkpoint import Arrays
 

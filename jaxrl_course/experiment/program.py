@@ -12,12 +12,12 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, Sharding, SingleDeviceSharding
 
-from jaxrl_course import loop
 from jaxrl_course.backends.sharding import LANE_AXIS
 from jaxrl_course.core.trees import take
 from jaxrl_course.core.types import Tree
+from jaxrl_course.experiment import loop
+from jaxrl_course.experiment.definition import Experiment
 from jaxrl_course.experiment.memory import vectorizes
-from jaxrl_course.experiment.spec import Experiment
 
 RUN_AXIS = "runs"
 # Below this many steps an iteration, summing gradients across devices costs more than it saves.

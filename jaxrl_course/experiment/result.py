@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
-from jaxrl_course import loop
 from jaxrl_course.agents.agent import Agent, State
 from jaxrl_course.analysis import stats
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.settings import POSITIVE, checked
 from jaxrl_course.envs.task import Task
+from jaxrl_course.experiment import loop
+from jaxrl_course.experiment.definition import Experiment
 from jaxrl_course.experiment.outcome import EVALUATION, Outcome
-from jaxrl_course.experiment.spec import Experiment
 from jaxrl_course.networks.policy import Policy
 from jaxrl_course.rollout.lanes import RETURN
 

@@ -19,9 +19,9 @@ import numpy as np
 
 from jaxrl_course.catalog import registry
 from jaxrl_course.core.errors import InputError
+from jaxrl_course.experiment.definition import Experiment
 from jaxrl_course.experiment.describe import NotStored, describe, differences, rebuild
 from jaxrl_course.experiment.outcome import Outcome
-from jaxrl_course.experiment.spec import Experiment
 from jaxrl_course.storage import checkpoint, files, migrations, npz
 from jaxrl_course.storage.checkpoint import Arrays
 

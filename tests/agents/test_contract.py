@@ -8,12 +8,12 @@ import pytest
 from helpers import ACTION, KEY, Probes, assert_identical, interrupted, quiet, random_policy
 
 import jaxrl_course as rl
-from jaxrl_course import loop
 from jaxrl_course.agents.off_policy.critics import q_values
 from jaxrl_course.agents.off_policy.updates import OffPolicy
 from jaxrl_course.agents.tabular.bandits import BanditAgent
 from jaxrl_course.agents.tabular.table import TabularAgent
 from jaxrl_course.catalog import registry
+from jaxrl_course.experiment import loop
 
 # These are tied to one task, or blind to observations, so the probes do not apply.
 OWN_TASK = {

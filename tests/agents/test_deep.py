@@ -6,9 +6,9 @@ import pytest
 from helpers import KEY, Counter, Probes, quiet, random_policy
 
 import jaxrl_course as rl
-from jaxrl_course import loop
+from jaxrl_course.experiment import loop
+from jaxrl_course.experiment.definition import Experiment
 from jaxrl_course.experiment.outcome import Outcome, log_arrays
-from jaxrl_course.experiment.spec import Experiment
 from jaxrl_course.rollout.replay import Batch
 
 

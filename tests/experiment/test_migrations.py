@@ -10,7 +10,7 @@ import pytest
 from helpers import ROOT, Counter, quiet, random_policy
 
 import jaxrl_course as rl
-from jaxrl_course import loop
+from jaxrl_course.experiment import loop
 from jaxrl_course.storage import migrations
 
 FIXTURES = ROOT / "tests" / "fixtures"

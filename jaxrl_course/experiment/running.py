@@ -10,19 +10,18 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxrl_course import loop
 from jaxrl_course.agents.agent import Agent, State
 from jaxrl_course.backends.hosts import agree
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.settings import NON_NEGATIVE, POSITIVE, checked
 from jaxrl_course.core.types import Key
 from jaxrl_course.envs.check import check_indices
-from jaxrl_course.experiment import memory
+from jaxrl_course.experiment import loop, memory
+from jaxrl_course.experiment.definition import Experiment
 from jaxrl_course.experiment.driver import Driver
 from jaxrl_course.experiment.outcome import LOG_MEAN
 from jaxrl_course.experiment.program import spreads_lanes
 from jaxrl_course.experiment.result import Result
-from jaxrl_course.experiment.spec import Experiment
 from jaxrl_course.networks.policy import typed_key
 from jaxrl_course.rollout.lanes import NO_VALID_ACTION
 from jaxrl_course.storage.folder import Folder

@@ -10,7 +10,6 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from jaxrl_course import loop
 from jaxrl_course.catalog import registry
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.settings import POSITIVE, check_type, checked
@@ -19,8 +18,9 @@ from jaxrl_course.core.types import FROM_POLICY, Key, Tree
 from jaxrl_course.envs.check import check_indices, check_shapes, check_values
 from jaxrl_course.envs.spaces import Discrete
 from jaxrl_course.envs.task import Task, reset_task, step_task
+from jaxrl_course.experiment import loop
+from jaxrl_course.experiment.definition import SEED
 from jaxrl_course.experiment.describe import NotStored, describe, rebuild
-from jaxrl_course.experiment.spec import SEED
 from jaxrl_course.networks.inputs import Inputs
 from jaxrl_course.networks.policy import Policy
 from jaxrl_course.rollout.episodes import episode_keys, play_new, task_keys

@@ -17,7 +17,7 @@ from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.settings import NON_NEGATIVE, POSITIVE, Rule, checked, unknown
 from jaxrl_course.envs.check import check_shapes
 from jaxrl_course.envs.task import Task
-from jaxrl_course.loop import Budget
+from jaxrl_course.experiment.loop import Budget
 
 SEED = Rule(lambda seed: 0 <= seed < 2**32, "between 0 and 2**32 - 1")
 
