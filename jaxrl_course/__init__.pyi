@@ -41,6 +41,7 @@ from jaxrl_course.analysis.off_policy_evaluation import evaluate_offline as eval
 from jaxrl_course.analysis.reward_model import RewardModel as RewardModel
 from jaxrl_course.catalog.presets import preset as preset
 from jaxrl_course.catalog.presets import preset_steps as preset_steps
+from jaxrl_course.catalog.registry import check_task as check_task
 from jaxrl_course.catalog.registry import make as make
 from jaxrl_course.core.types import TimeStep as TimeStep
 from jaxrl_course.envs.finite import TableTask as TableTask
@@ -53,11 +54,10 @@ from jaxrl_course.envs.task import Task as Task
 from jaxrl_course.envs.wrappers import Randomize as Randomize
 from jaxrl_course.envs.wrappers import StackObservations as StackObservations
 from jaxrl_course.experiment.compare import compare as compare
+from jaxrl_course.experiment.evaluation import evaluate as evaluate
 from jaxrl_course.experiment.loggers import tensorboard as tensorboard
-from jaxrl_course.experiment.recording import check_task as check_task
-from jaxrl_course.experiment.recording import evaluate as evaluate
+from jaxrl_course.experiment.playback import replay_records as replay_records
 from jaxrl_course.experiment.recording import record as record
-from jaxrl_course.experiment.recording import replay_records as replay_records
 from jaxrl_course.experiment.result import Result as Result
 from jaxrl_course.experiment.running import load as load
 from jaxrl_course.experiment.running import resume as resume

@@ -1,14 +1,15 @@
 """The settings and plumbing that every agent with a neural network shares."""
 
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float
 
 from jaxrl_course.agents.agent import Agent, Clock, State
+from jaxrl_course.agents.reward_scaler import RewardScaler
 from jaxrl_course.backends.random import fan_out
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.settings import FRACTION, POSITIVE, UNIT, Rule, one_of, setting
@@ -21,8 +22,6 @@ from jaxrl_course.networks.network import Network, Neural
 from jaxrl_course.networks.policy import Policy, action_count
 from jaxrl_course.ops import adam
 from jaxrl_course.ops.distributions import Categorical, EpsilonGreedy, Gaussian
-from jaxrl_course.ops.moments import Moments
-from jaxrl_course.ops.returns import discounted_sum
 from jaxrl_course.rollout.lanes import start_lanes
 from jaxrl_course.rollout.stream import stream
 
@@ -102,22 +101,6 @@ def reward_scale() -> Any:
 
 def normalize_observations() -> Any:
     return setting(True, "By the mean and variance of those seen.")
-
-
-class RewardScaler(NamedTuple):
-    moments: Moments  # of the discounted sum of past rewards
-    running: Float[Array, "B"]
-
-    @staticmethod
-    def start(lanes: int) -> "RewardScaler":
-        return RewardScaler(Moments.empty(), jnp.zeros(lanes))
-
-    def update(
-        self, reward: Float[Array, "T B"], done: Bool[Array, "T B"], gamma: Scalar
-    ) -> "RewardScaler":
-        keep = gamma * ~done
-        past = discounted_sum(reward.at[0].add(self.running)[::-1], jnp.roll(keep, 1, 0)[::-1])
-        return RewardScaler(self.moments.update(past), past[0] * keep[-1])
 
 
 class OnlineAgent(NeuralAgent):

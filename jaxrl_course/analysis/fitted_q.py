@@ -9,9 +9,10 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxrl_course.backends import random
+from jaxrl_course.backends.cpu.reductions import pick
 from jaxrl_course.networks.modules import Model, Torso
 from jaxrl_course.ops import adam
-from jaxrl_course.ops.losses import pick, polyak
+from jaxrl_course.ops.losses import polyak
 
 MOST_TABLE_STATES = 500
 _UPDATES = 3000

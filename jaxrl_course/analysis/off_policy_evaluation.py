@@ -8,13 +8,12 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
-from jaxrl_course.agents.offline.bc import check_fits
 from jaxrl_course.analysis.fitted_q import FittedQ, Steps
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.settings import UNIT, check_type, checked
 from jaxrl_course.envs.spaces import Discrete
 from jaxrl_course.networks.policy import Policy
-from jaxrl_course.storage.dataset import STOP_REASONS, Dataset
+from jaxrl_course.storage.dataset import STOP_REASONS, Dataset, check_fits
 
 PerStep = Float[np.ndarray, "E T"]
 PerEpisode = Float[np.ndarray, "E"]

@@ -31,10 +31,3 @@ def use_compilation_cache() -> None:
         home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         jax.config.update("jax_compilation_cache_dir", str(home / "jaxrl-course"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
-
-
-def describe_devices() -> str:
-    """A phrase such as `cpu (2 devices)`."""
-    count, device = jax.device_count(), jax.devices()[0]
-    kind = "" if device.platform == "cpu" else f" {device.device_kind}"
-    return f"{device.platform} ({count}{kind} device{'s' * (count > 1)})"

@@ -11,11 +11,12 @@ from typing import Any
 import jax
 
 from jaxrl_course.backends import startup
+from jaxrl_course.backends.hardware import describe_devices
 from jaxrl_course.core.settings import POSITIVE, checked
 from jaxrl_course.experiment.program import Layout, program_for
 from jaxrl_course.experiment.result import Result
 from jaxrl_course.experiment.running import run
-from jaxrl_course.storage.folder import versions
+from jaxrl_course.storage.provenance import versions
 
 
 def machine() -> dict[str, Any]:
@@ -24,7 +25,7 @@ def machine() -> dict[str, Any]:
     models = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
     return {
         "backend": jax.default_backend(),
-        "devices": startup.describe_devices(),
+        "devices": describe_devices(),
         "processor": models[0] if models else platform.processor(),
         "cores": startup.cpu_cores(),
         "versions": versions(),

@@ -1,9 +1,11 @@
 """Tuned settings and step budgets. They were tuned on seeds below 1,000."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from jaxrl_course.agents.agent import Agent
 from jaxrl_course.catalog import registry
+from jaxrl_course.envs.task import Task
 
 # The budget where no preset is tuned: 50,000 steps, but for these.
 DEFAULT_STEPS = {
@@ -235,3 +237,16 @@ def preset(agent: str, task: Any = None, **settings: Any) -> Agent:
 def preset_steps(agent: str, task: Any = None) -> int:
     """The step budget that goes with `preset(agent, task)`."""
     return _lookup(agent, task)["steps"]
+
+
+# (agent, task, the values that a release gave to the settings of its preset that have changed)
+RETUNED = [("dqn", "CartPole-v1", {"n_steps": 4, "learning_rate": 1e-3})]
+
+
+def earlier_presets(agent: Agent, task: Task) -> Iterator[Agent]:
+    """What the call that makes `agent` from a preset would have made in earlier releases."""
+    for name, task_name, old in RETUNED:
+        if task.name == task_name and type(agent) is type(new := preset(name, task)):
+            back = {k: x for k, x in old.items() if getattr(agent, k) == getattr(new, k)}
+            if back:
+                yield agent.replace(**back)

@@ -8,6 +8,7 @@ from jaxrl_course.agents.agent import Agent
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.settings import unknown
 from jaxrl_course.envs.adapters import gymnax_task
+from jaxrl_course.envs.check import check_shapes, check_values
 from jaxrl_course.envs.task import Task
 
 TASKS = {
@@ -105,3 +106,10 @@ def with_settings(task: Any, settings: Mapping[str, Any]) -> Task:
     if not hasattr(env, "default_params"):
         raise InputError(f"task must be an id, an rl.Task or a gymnax environment, got {task!r}.")
     return gymnax_task.from_object(env, params, settings)
+
+
+def check_task(task: Any) -> None:
+    """Raise a ValueError that names what is wrong with a task: its shapes, then random play."""
+    task = make(task)
+    check_shapes(task)
+    check_values(task)

@@ -1,10 +1,7 @@
-"""Arguments and output that several commands share."""
+"""The parser, and the arguments that several commands take."""
 
 import argparse
-import json
-import math
 import re
-import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
@@ -74,39 +71,3 @@ def add_plot(parser: argparse.ArgumentParser, what: str) -> None:
         return Path(text)
 
     parser.add_argument("--plot", type=picture, metavar="FILE", help=f"save {what}")
-
-
-def save_plot(path: Path | None, draw: Callable[[], Any]) -> None:
-    if path is not None:
-        import matplotlib
-
-        matplotlib.use("agg")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        draw().savefig(path, dpi=110)
-        print(f"Saved {path}", file=sys.stderr)
-
-
-def _plain(value: Any) -> Any:
-    if hasattr(value, "columns"):
-        value = value.to_dict("records")
-    elif hasattr(value, "tolist"):
-        value = value.tolist()
-    if isinstance(value, dict):
-        return {name: _plain(x) for name, x in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(x) for x in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
-
-
-def table(rows: Any) -> str:
-    import pandas as pd
-
-    def number(x: float) -> str:
-        return f"{x:,.0f}" if abs(x) >= 1000 else f"{x:.4g}"
-
-    return pd.DataFrame(rows).to_string(index=False, float_format=number, na_rep="-")
-
-
-def show(args: Arguments, data: dict[str, Any], text: Callable[[], str]) -> None:
-    """Print `data` as JSON, where a number that is not finite is null, or else the text."""
-    print(json.dumps(_plain(data)) if args.json else text())

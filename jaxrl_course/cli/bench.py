@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from jaxrl_course.cli.arguments import Arguments, add_plot, command, save_plot, show, table
+from jaxrl_course.cli.arguments import Arguments, add_plot, command
+from jaxrl_course.cli.output import save_plot, show, table
 
 _WORKLOADS = [
     "constant",

@@ -4,7 +4,8 @@ from pathlib import Path
 from typing import Any
 
 import jaxrl_course as rl
-from jaxrl_course.cli.arguments import Arguments, add_plot, command, save_plot, show, table
+from jaxrl_course.cli.arguments import Arguments, add_plot, command
+from jaxrl_course.cli.output import save_plot, show, table
 from jaxrl_course.core.errors import InputError
 
 

@@ -5,7 +5,8 @@ from typing import Any
 
 import jaxrl_course as rl
 from jaxrl_course.cli import folders, train
-from jaxrl_course.cli.arguments import Arguments, add_plot, command, save_plot, show, table
+from jaxrl_course.cli.arguments import Arguments, add_plot, command
+from jaxrl_course.cli.output import save_plot, show, table
 from jaxrl_course.core.errors import InputError
 
 
@@ -98,7 +99,7 @@ def record(args: Arguments) -> None:
 
 def offline(args: Arguments) -> None:
     """Learn a policy from logged episodes. --steps counts gradient updates."""
-    from jaxrl_course.experiment.recording import recorded_task
+    from jaxrl_course.experiment.playback import recorded_task
 
     dataset = _dataset(args)
     source = next(iter(dataset.sources), {})

@@ -5,7 +5,8 @@ from typing import Any
 
 import jaxrl_course as rl
 from jaxrl_course.cli import settings
-from jaxrl_course.cli.arguments import Arguments, add_plot, command, save_plot, show
+from jaxrl_course.cli.arguments import Arguments, add_plot, command
+from jaxrl_course.cli.output import save_plot, show
 
 
 def register(commands: Any) -> None:

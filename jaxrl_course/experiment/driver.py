@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from tqdm.auto import tqdm
 
-from jaxrl_course.backends import startup
+from jaxrl_course.backends.hardware import describe_devices
 from jaxrl_course.backends.hosts import agree, to_host
 from jaxrl_course.experiment import loop
 from jaxrl_course.experiment.definition import Experiment
@@ -60,7 +60,7 @@ class Driver:
         if self.progress:
             runs = f"{experiment.size:,} run{'s' * (experiment.size > 1)}"
             what = f"{type(experiment.agent).__name__} on {experiment.task.name}"
-            print(f"{what}: {runs}, using {startup.describe_devices()}", file=sys.stderr)
+            print(f"{what}: {runs}, using {describe_devices()}", file=sys.stderr)
         self.bar = tqdm(total=total, unit="step", unit_scale=True, disable=not self.progress)
         signals = (signal.SIGINT, signal.SIGTERM) if self.folder else ()
         try:

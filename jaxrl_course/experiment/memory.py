@@ -4,10 +4,9 @@ import math
 from typing import NamedTuple
 
 import jax
-import psutil
 
 from jaxrl_course.agents.agent import Agent
-from jaxrl_course.backends import container
+from jaxrl_course.backends.hardware import host_memory
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.trees import nbytes
 from jaxrl_course.envs.task import Task, step_shapes
@@ -35,14 +34,6 @@ class Estimate(NamedTuple):
 def vectorizes(agent: Agent) -> bool:
     """Whether a device trains its runs together, under `vmap`, or one after another."""
     return agent.vectorize_runs or jax.default_backend() != "cpu"
-
-
-def host_memory() -> int:
-    """What this process can still allocate, within its own and its container's limits."""
-    limits, process = [psutil.virtual_memory().available, container.free_memory()], psutil.Process()
-    if hasattr(psutil, "RLIMIT_AS") and (cap := process.rlimit(psutil.RLIMIT_AS)[0]) >= 0:
-        limits.append(cap - process.memory_info().vms)
-    return int(min(limits))
 
 
 def _work(agent: Agent, task: Task, eval_episodes: int) -> int:
@@ -77,12 +68,6 @@ def _refuse(needed: int, available: int, settings: str) -> InputError:
         f"One run needs about {_size(needed)} of memory, and {_size(available)} is available. "
         f"Lower {settings}."
     )
-
-
-def device_memory() -> int:
-    """What training may use: most of one accelerator's memory, or of the host's."""
-    stats = jax.local_devices()[0].memory_stats() or {}
-    return int(0.8 * (stats.get("bytes_limit") or host_memory()))
 
 
 def plan(experiment: Experiment, available: int) -> list[list[int]]:

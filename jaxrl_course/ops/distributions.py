@@ -14,9 +14,9 @@ from jaxtyping import Array, Bool, Float
 from jaxrl_course.backends import random
 from jaxrl_course.backends.cpu import reductions
 from jaxrl_course.backends.cpu.fusion import once
+from jaxrl_course.backends.cpu.reductions import pick
 from jaxrl_course.core.pytree import Node
 from jaxrl_course.core.types import Key
-from jaxrl_course.ops.losses import pick
 
 # The output of a masked action. It is finite so that probability times logit is 0, not NaN.
 MASKED = -1e30

@@ -22,21 +22,8 @@ def approximate_kl(log_ratio: Float[Array, "*batch"]) -> Float[Array, "*batch"]:
     return jnp.exp(log_ratio) - 1 - log_ratio
 
 
-def standardize(x: Float[Array, "*batch"], axis: int | None = None) -> Float[Array, "*batch"]:
-    """Zero mean and unit variance. Equal values give exact zeros, not magnified rounding."""
-    x = x - x.max(axis, keepdims=True)
-    x = x - x.mean(axis, keepdims=True)
-    return x / (jnp.sqrt(jnp.mean(x**2, axis, keepdims=True)) + 1e-8)
-
-
 def masked_mean(x: Float[Array, "*batch"], mask: Bool[Array, "*batch"]) -> Float[Array, ""]:
     return jnp.where(mask, x, 0.0).sum() / jnp.maximum(mask.sum(), 1)
-
-
-def explained_variance(value: Float[Array, "*batch"], target: Float[Array, "*batch"]) -> Array:
-    """1 for a perfect critic, 0 for a constant one; 0 too where the targets do not vary."""
-    spread = target.var()
-    return jnp.where(spread > 1e-12, 1 - (target - value).var() / spread, 0.0)
 
 
 def polyak(target: Tree, online: Tree, tau: Scalar) -> Tree:
@@ -51,8 +38,3 @@ def dueling(value: Float[Array, "... 1 atoms"], advantage: Float[Array, "... A a
 def soft_value(q: Float[Array, "critics *batch"], log_prob: Any, temperature: Scalar) -> Array:
     """The smallest critic's value plus the entropy bonus."""
     return q.min(0) - temperature * log_prob
-
-
-def pick(values: Float[Array, "*batch A"], action: Array) -> Float[Array, "*batch"]:
-    """values[action]. Its gradient is a select, where indexing would need a slow scatter."""
-    return jnp.where(jnp.arange(values.shape[-1]) == action[..., None], values, 0.0).sum(-1)

@@ -101,3 +101,16 @@ def vtrace(
     weight = jnp.minimum(ratio, 1.0)
     error = weight * (td_target(reward, discount, next_value) - value)
     return discounted_sum(error, discount * trace_lambda * weight * ~done)
+
+
+def standardize(x: Float[Array, "*batch"], axis: int | None = None) -> Float[Array, "*batch"]:
+    """Zero mean and unit variance. Equal values give exact zeros, not magnified rounding."""
+    x = x - x.max(axis, keepdims=True)
+    x = x - x.mean(axis, keepdims=True)
+    return x / (jnp.sqrt(jnp.mean(x**2, axis, keepdims=True)) + 1e-8)
+
+
+def explained_variance(value: Float[Array, "*batch"], target: Float[Array, "*batch"]) -> Array:
+    """1 for a perfect critic, 0 for a constant one; 0 too where the targets do not vary."""
+    spread = target.var()
+    return jnp.where(spread > 1e-12, 1 - (target - value).var() / spread, 0.0)

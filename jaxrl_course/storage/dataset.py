@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.core import Tracer
 from jaxtyping import Array
 
 from jaxrl_course.core.errors import InputError
@@ -164,3 +165,17 @@ class Logged(Task):
 
     def step(self, state: Tree, action: Array, key: Key) -> tuple[Tree, TimeStep]:
         return (), TimeStep(jax.numpy.zeros(self.shape), np.nan, True)
+
+
+def check_fits(dataset: Dataset, inputs: Any, actions: Discrete | Box) -> None:
+    shapes = [x.shape[1:] for x in inputs.arrays(dataset.obs)]
+    if shapes != (wanted := [space.shape for space in inputs.spaces]):
+        raise InputError(f"dataset has observations of shapes {shapes}, where {wanted} are needed.")
+    if not isinstance(dataset.reward, Tracer):
+        with jax.ensure_compile_time_eval():
+            inputs.check_indices(inputs.arrays(dataset.obs))
+    fits = dataset.action.shape[1:] == actions.shape and len(dataset.action) > 0
+    if fits and isinstance(actions, Discrete) and isinstance(dataset.action, np.ndarray):
+        fits = np.isin(dataset.action, range(actions.n)).all()
+    if not fits:
+        raise InputError(f"dataset has no actions, or actions that are not in {actions}.")

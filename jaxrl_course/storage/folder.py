@@ -3,11 +3,8 @@
 import contextlib
 import dataclasses
 import datetime
-import importlib.metadata
 import json
 import os
-import platform
-import subprocess
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -18,32 +15,19 @@ import jax
 import numpy as np
 
 from jaxrl_course.catalog import registry
+from jaxrl_course.catalog.presets import earlier_presets
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.experiment.definition import Experiment
 from jaxrl_course.experiment.describe import NotStored, describe, differences, rebuild
 from jaxrl_course.experiment.outcome import Outcome
 from jaxrl_course.storage import checkpoint, files, migrations, npz
 from jaxrl_course.storage.checkpoint import Arrays
+from jaxrl_course.storage.provenance import git_commit, versions
 
 MANIFEST, INPUTS, CHECKPOINTS = "manifest.json", "inputs.npz", "checkpoints"
 RUNS, METRICS = "runs.csv", "metrics.csv"
 _VERSION = "format_version"
 _IDENTITY = ("agent", "task", "steps", "seeds", "sweep", "eval_episodes", "log_points")
-_PACKAGES = (
-    "jaxrl-course",
-    "jax",
-    "jaxlib",
-    "flax",
-    "optax",
-    "gymnax",
-    "orbax-checkpoint",
-    "numpy",
-)
-
-
-def versions() -> dict[str, str]:
-    found = {name: importlib.metadata.version(name) for name in _PACKAGES}
-    return {"python": platform.python_version(), **found}
 
 
 class Folder:
@@ -140,7 +124,7 @@ class Folder:
         """`experiment`, but with the earlier form of its preset if the folder holds that."""
         if not (self.path / MANIFEST).exists():
             return experiment
-        for agent in migrations.earlier_presets(experiment.agent, experiment.task):
+        for agent in earlier_presets(experiment.agent, experiment.task):
             stored = self.read()["agent"]
             if not any(differences(stored, describe(agent, {}))):
                 changes = "; ".join(differences(stored, describe(experiment.agent, {}), "agent"))
@@ -193,7 +177,7 @@ class Folder:
             "backend": jax.default_backend(),
             "devices": [device.device_kind for device in jax.devices()],
             "versions": versions(),
-            "git_commit": _git_commit(),
+            "git_commit": git_commit(),
             **identity,
             "waves": waves,
         }
@@ -247,13 +231,3 @@ def _json(name: str, value: Any) -> str:
     """Settings one to a line, and long lists of numbers on one."""
     indent = None if name in ("seeds", "waves", "devices") else 2
     return json.dumps(value, indent=indent).replace("\n", "\n  ")
-
-
-def _git_commit() -> str | None:
-    try:
-        found = subprocess.run(
-            ["git", "rev-parse", "HEAD"], capture_output=True, text=True, check=True
-        )
-    except (OSError, subprocess.CalledProcessError):
-        return None
-    return found.stdout.strip()

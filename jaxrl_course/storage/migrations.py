@@ -4,13 +4,12 @@ To rename a class, or to move or add a leaf of an agent's `State`, add to the ne
 row's format has been released, start a new row. Never give a retired class name to another class.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxrl_course.agents.agent import Agent
-from jaxrl_course.catalog import presets
 from jaxrl_course.envs.spaces import Box
 from jaxrl_course.envs.task import Task
 from jaxrl_course.storage import checkpoint
@@ -55,18 +54,6 @@ MIGRATIONS: dict[int, Migration] = {
     1: Migration(conversions=[_scale_partly_bounded_actions, _give_the_cost_its_own_scaler]),
 }
 FORMAT_VERSION = max(MIGRATIONS) + 1
-
-# (agent, task, the values that a release gave to the settings of its preset that have changed)
-RETUNED = [("dqn", "CartPole-v1", {"n_steps": 4, "learning_rate": 1e-3})]
-
-
-def earlier_presets(agent: Agent, task: Task) -> Iterator[Agent]:
-    """What the call that makes `agent` from a preset would have made in earlier releases."""
-    for name, task_name, old in RETUNED:
-        if task.name == task_name and type(agent) is type(new := presets.preset(name, task)):
-            back = {k: x for k, x in old.items() if getattr(agent, k) == getattr(new, k)}
-            if back:
-                yield agent.replace(**back)
 
 
 def upgrade_description(data: Any) -> Any:

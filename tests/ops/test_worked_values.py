@@ -15,6 +15,7 @@ from jaxrl_course.agents.tabular.table import nudge
 from jaxrl_course.networks.policy import masked
 from jaxrl_course.ops import adam, distributional, distributions, losses, returns
 from jaxrl_course.ops.moments import Moments
+from jaxrl_course.ops.returns import standardize
 
 A = jnp.array
 NO, YES = False, True
@@ -104,7 +105,7 @@ def test_turn_ratio_and_group_advantages():
 
 @pytest.mark.parametrize("values", [[3.0], [0.1] * 7, [1e6 + 0.1] * 5])
 def test_standardizing_equal_values_gives_zeros(values):
-    assert not losses.standardize(A(values)).any()
+    assert not standardize(A(values)).any()
 
 
 def test_squashed_gaussian_is_finite_at_the_extremes():

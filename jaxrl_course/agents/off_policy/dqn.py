@@ -10,6 +10,7 @@ from jaxtyping import Array, Float
 from jaxrl_course.agents.agent import Clock, State
 from jaxrl_course.agents.neural import Exploring, linear_decay
 from jaxrl_course.agents.off_policy.updates import OffPolicy, tau
+from jaxrl_course.backends.cpu.reductions import pick
 from jaxrl_course.backends.random import fan_out
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.settings import COUNT, POSITIVE, UNIT, Rule, one_of, setting
@@ -19,7 +20,7 @@ from jaxrl_course.networks.network import Network, Neural
 from jaxrl_course.networks.policy import Policy, masked
 from jaxrl_course.ops import distributional
 from jaxrl_course.ops.distributions import EpsilonGreedy, HeldEpsilonGreedy
-from jaxrl_course.ops.losses import pick, polyak
+from jaxrl_course.ops.losses import polyak
 from jaxrl_course.ops.returns import td_target
 from jaxrl_course.rollout import replay
 from jaxrl_course.rollout.replay import Batch, Replay

@@ -14,6 +14,7 @@ from jaxrl_course.agents.on_policy.actor_critic import (
     rollout_length,
     trace_lambda,
 )
+from jaxrl_course.backends.cpu.reductions import pick
 from jaxrl_course.core.settings import setting
 from jaxrl_course.core.trees import take
 from jaxrl_course.core.types import Key, Metrics, Tree
@@ -22,7 +23,6 @@ from jaxrl_course.networks.modules import Torso
 from jaxrl_course.networks.network import Neural
 from jaxrl_course.networks.policy import Policy, masked
 from jaxrl_course.ops.distributions import EpsilonGreedy
-from jaxrl_course.ops.losses import pick
 from jaxrl_course.ops.returns import lambda_returns
 from jaxrl_course.rollout.minibatches import check_minibatches, scan_minibatches
 

@@ -10,13 +10,14 @@ from jaxrl_course.agents.agent import Clock, State
 from jaxrl_course.agents.neural import NeuralAgent
 from jaxrl_course.agents.off_policy.critics import init_critics, q_values
 from jaxrl_course.agents.off_policy.updates import OffPolicy, tau
+from jaxrl_course.backends.cpu.reductions import pick
 from jaxrl_course.core.settings import POSITIVE, UNIT, setting
 from jaxrl_course.core.types import Key, Metrics, Tree
 from jaxrl_course.envs.spaces import Box
 from jaxrl_course.envs.task import Task
 from jaxrl_course.networks.policy import Policy
 from jaxrl_course.ops import distributions
-from jaxrl_course.ops.losses import pick, polyak, soft_value
+from jaxrl_course.ops.losses import polyak, soft_value
 from jaxrl_course.ops.returns import td_target
 from jaxrl_course.rollout.replay import Batch
 

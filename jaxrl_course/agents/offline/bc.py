@@ -4,8 +4,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax.core import Tracer
 from jaxtyping import Array, Float, Int
 
 from jaxrl_course.agents.agent import Clock, State
@@ -17,7 +15,7 @@ from jaxrl_course.backends import random
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.settings import COUNT, NON_NEGATIVE, POSITIVE, UNIT, Rule, setting
 from jaxrl_course.core.types import Key, Metrics, Tree
-from jaxrl_course.envs.spaces import Box, Discrete
+from jaxrl_course.envs.spaces import Box
 from jaxrl_course.envs.task import Task
 from jaxrl_course.networks.inputs import Inputs, update_normalizer
 from jaxrl_course.networks.policy import Policy, masked
@@ -25,23 +23,9 @@ from jaxrl_course.ops import adam
 from jaxrl_course.ops.losses import masked_mean, polyak
 from jaxrl_course.ops.returns import td_target
 from jaxrl_course.rollout.replay import Batch
-from jaxrl_course.storage.dataset import Dataset
+from jaxrl_course.storage.dataset import Dataset, check_fits
 
 _DATASET = Rule(lambda x: x is None or isinstance(x, Dataset), "an rl.Dataset")
-
-
-def check_fits(dataset: Dataset, inputs: Inputs, actions: Discrete | Box) -> None:
-    shapes = [x.shape[1:] for x in inputs.arrays(dataset.obs)]
-    if shapes != (wanted := [space.shape for space in inputs.spaces]):
-        raise InputError(f"dataset has observations of shapes {shapes}, where {wanted} are needed.")
-    if not isinstance(dataset.reward, Tracer):
-        with jax.ensure_compile_time_eval():
-            inputs.check_indices(inputs.arrays(dataset.obs))
-    fits = dataset.action.shape[1:] == actions.shape and len(dataset.action) > 0
-    if fits and isinstance(actions, Discrete) and isinstance(dataset.action, np.ndarray):
-        fits = np.isin(dataset.action, range(actions.n)).all()
-    if not fits:
-        raise InputError(f"dataset has no actions, or actions that are not in {actions}.")
 
 
 class BC(NeuralAgent):

@@ -5,19 +5,19 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
 from jaxrl_course.agents.agent import Clock, State
 from jaxrl_course.agents.neural import NeuralAgent
-from jaxrl_course.analysis.sequences import draw_comparisons, log_probability
 from jaxrl_course.backends import random
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.settings import POSITIVE, setting
-from jaxrl_course.core.types import Key, Metrics, Tree
+from jaxrl_course.core.types import REFERENCE_LOGITS, Key, Metrics, Tree
 from jaxrl_course.envs.task import Task
-from jaxrl_course.envs.tokens import Tokens
+from jaxrl_course.envs.tokens import Sequences, Tokens
 from jaxrl_course.networks.policy import Policy
 from jaxrl_course.ops import adam
+from jaxrl_course.ops.distributions import Categorical
 
 
 class DPO(NeuralAgent):
@@ -77,3 +77,23 @@ class DPO(NeuralAgent):
 
         params, moments, metrics = self.descend(loss, state.params, state.optimizer, clock)
         return state._replace(params=params, optimizer=moments), metrics
+
+
+def log_probability(
+    task: Tokens, policy: Policy | None, tokens: Sequences
+) -> Float[Array, "*batch"]:
+    """Of whole sequences, under a policy or, for None, the reference."""
+    obs = task.prefixes(tokens)
+    logits = obs[REFERENCE_LOGITS] if policy is None else policy.outputs(obs)[0]
+    return Categorical().log_prob(logits, tokens).sum(-1)
+
+
+def draw_comparisons(task: Tokens, key: Key, count: int) -> tuple[Sequences, Sequences]:
+    label_key, *keys = jax.random.split(key, 1 + task.max_steps_in_episode)
+    pair = jnp.full((2, count, task.max_steps_in_episode), -1)
+    for position, key in enumerate(keys):
+        token = jax.random.categorical(key, task.observe(pair)[REFERENCE_LOGITS])
+        pair = pair.at[..., position].set(token)
+    reward = task.true_reward(pair)
+    first_wins = jax.random.bernoulli(label_key, jax.nn.sigmoid(reward[0] - reward[1]))[:, None]
+    return jnp.where(first_wins, pair[0], pair[1]), jnp.where(first_wins, pair[1], pair[0])

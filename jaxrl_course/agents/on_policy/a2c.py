@@ -10,7 +10,8 @@ from jaxrl_course.core.settings import NON_NEGATIVE, setting
 from jaxrl_course.core.trees import take
 from jaxrl_course.core.types import Key, Metrics, Transition, Tree
 from jaxrl_course.envs.task import Task
-from jaxrl_course.ops import losses, returns
+from jaxrl_course.ops import returns
+from jaxrl_course.ops.returns import explained_variance, standardize
 
 PerStep = Float[Array, "T B"]
 
@@ -45,7 +46,7 @@ class A2C(ActorCritic):
                 "policy_loss": -(log_prob * self.policy_weight(advantage)).mean(),
                 "value_loss": 0.5 * ((value - old_value - advantage) ** 2).mean(),
                 "entropy": actor.head.entropy(output).mean(),
-                "explained_variance": losses.explained_variance(old_value, old_value + advantage),
+                "explained_variance": explained_variance(old_value, old_value + advantage),
             }
             total = terms["policy_loss"] + self.value_coef * terms["value_loss"]
             return total - self.entropy_coef * terms["entropy"], terms
@@ -67,7 +68,7 @@ class A2C(ActorCritic):
         return self.advantages(steps, reward, value, next_value)
 
     def policy_weight(self, advantage: PerStep) -> PerStep:
-        return losses.standardize(advantage)
+        return standardize(advantage)
 
 
 class IMPALA(A2C):

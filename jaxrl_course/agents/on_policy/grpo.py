@@ -12,6 +12,7 @@ from jaxrl_course.core.types import FROM_POLICY, Key, Metrics, Tree
 from jaxrl_course.envs.task import Task
 from jaxrl_course.networks.policy import Policy
 from jaxrl_course.ops import adam, losses
+from jaxrl_course.ops.returns import standardize
 from jaxrl_course.rollout.budget import spend
 from jaxrl_course.rollout.episodes import Episodes, play_new
 
@@ -20,7 +21,7 @@ PerStep = Float[Array, "T E"]
 
 def group_advantages(rewards: Float[Array, "groups size"]) -> Float[Array, "groups size"]:
     """Each reward's standing in its group. A group of equal rewards has none."""
-    return losses.standardize(rewards, axis=-1)
+    return standardize(rewards, axis=-1)
 
 
 def turn_totals(x: PerStep, own: Bool[Array, "T E"]) -> tuple[PerStep, Bool[Array, "T E"]]:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from jaxrl_course.agents.agent import Clock, State
-from jaxrl_course.agents.neural import RewardScaler, check_recurrent
+from jaxrl_course.agents.neural import check_recurrent
 from jaxrl_course.agents.on_policy import cost_limit
 from jaxrl_course.agents.on_policy.actor_critic import (
     ActorCritic,
@@ -18,6 +18,7 @@ from jaxrl_course.agents.on_policy.actor_critic import (
     minibatches,
     value_coef,
 )
+from jaxrl_course.agents.reward_scaler import RewardScaler
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.settings import NON_NEGATIVE, POSITIVE, setting
 from jaxrl_course.core.trees import take
@@ -26,6 +27,7 @@ from jaxrl_course.envs.task import Task, step_shapes
 from jaxrl_course.networks.modules import Torso
 from jaxrl_course.networks.policy import logits
 from jaxrl_course.ops import losses
+from jaxrl_course.ops.returns import explained_variance, standardize
 from jaxrl_course.rollout.minibatches import check_minibatches, scan_minibatches
 
 
@@ -124,7 +126,7 @@ class PPO(ActorCritic):
         carries = (steps.carry, critic_carry)
         data = Sample(steps.obs, steps.action, log_prob, advantage, target, steps.done, carries)
         state, learned = self.learn(task, state._replace(extra=extra), data, shuffle_key, clock)
-        metrics["explained_variance"] = losses.explained_variance(value[..., 0], target[..., 0])
+        metrics["explained_variance"] = explained_variance(value[..., 0], target[..., 0])
         metrics["learning_rate"] = self.step_size(clock)
         return self.observe(state, steps), {**metrics, **learned}
 
@@ -168,7 +170,7 @@ class PPO(ActorCritic):
         value, _ = critic.unroll(sample.obs, critic_carry, sample.done)
 
         log_ratio = actor.head.log_prob(output, sample.action) - sample.log_prob
-        ratio, advantage = jnp.exp(log_ratio), losses.standardize(sample.advantage)
+        ratio, advantage = jnp.exp(log_ratio), standardize(sample.advantage)
         terms = {
             "policy_loss": -losses.clipped_objective(ratio, advantage, self.clip_range),
             "value_loss": 0.5 * ((value - sample.target) ** 2).sum(-1),

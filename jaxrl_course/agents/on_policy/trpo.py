@@ -17,7 +17,8 @@ from jaxrl_course.agents.on_policy.actor_critic import (
 from jaxrl_course.core.settings import COUNT, POSITIVE, setting
 from jaxrl_course.core.types import Key, Metrics, Transition, Tree
 from jaxrl_course.envs.task import Task
-from jaxrl_course.ops import adam, losses
+from jaxrl_course.ops import adam
+from jaxrl_course.ops.returns import explained_variance, standardize
 from jaxrl_course.rollout.minibatches import check_minibatches, scan_minibatches
 
 Vector = Float[Array, "parameters"]
@@ -49,7 +50,7 @@ class TRPO(ActorCritic):
         value, next_value, _ = self.critic(task, state.params, state).before_and_after(steps, ())
         value, next_value = value[..., 0], next_value[..., 0]
         advantage = self.advantages(steps, self.scaled(state, steps.reward), value, next_value)
-        actor, improved = self.improve(task, state, steps, losses.standardize(advantage))
+        actor, improved = self.improve(task, state, steps, standardize(advantage))
 
         def fit(carry: Tree, sample: Tree) -> tuple[Tree, Array]:
             def loss(params: Tree) -> tuple[Array, Array]:
@@ -65,7 +66,7 @@ class TRPO(ActorCritic):
             fit, first, data, shuffle_key, self.epochs, self.minibatches, False
         )
         metrics["value_loss"] = value_loss.mean()
-        metrics["explained_variance"] = losses.explained_variance(value, value + advantage)
+        metrics["explained_variance"] = explained_variance(value, value + advantage)
         state = state._replace(params={"actor": actor, "critic": critic}, optimizer=moments)
         return self.observe(state, steps), metrics | improved
 

@@ -9,12 +9,12 @@ from jaxtyping import Array, Float
 from jaxrl_course.agents.agent import Clock, State
 from jaxrl_course.agents.tabular.table import TabularAgent, nudge
 from jaxrl_course.backends import random
+from jaxrl_course.backends.cpu.reductions import pick
 from jaxrl_course.core.settings import Rule, setting
 from jaxrl_course.core.types import Key, Metrics, Transition
 from jaxrl_course.envs.task import Task
 from jaxrl_course.networks.policy import Policy, masked
 from jaxrl_course.ops import distributions
-from jaxrl_course.ops.losses import pick
 from jaxrl_course.ops.returns import td_target
 
 

@@ -9,13 +9,13 @@ from jaxtyping import Array
 from jaxrl_course.agents.agent import Clock, State
 from jaxrl_course.agents.tabular.q_learning import expected_value
 from jaxrl_course.agents.tabular.table import TabularAgent, nudge
+from jaxrl_course.backends.cpu.reductions import pick
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.settings import POSITIVE, UNIT, setting
 from jaxrl_course.core.trees import take
 from jaxrl_course.core.types import Key, Mean, Metrics, Transition
 from jaxrl_course.envs.task import Task
 from jaxrl_course.networks.policy import Policy, masked
-from jaxrl_course.ops.losses import pick
 from jaxrl_course.ops.returns import n_step, td_target
 
 

@@ -26,3 +26,8 @@ def argmax(x: Float[Array, "*batch A"]) -> Int[Array, "*batch"]:
     for i in range(1, x.shape[-1]):
         best, index = jnp.maximum(best, x[..., i]), jnp.where(x[..., i] > best, i, index)
     return index
+
+
+def pick(values: Float[Array, "*batch A"], action: Array) -> Float[Array, "*batch"]:
+    """values[action]. Its gradient is a select, where indexing would need a slow scatter."""
+    return jnp.where(jnp.arange(values.shape[-1]) == action[..., None], values, 0.0).sum(-1)

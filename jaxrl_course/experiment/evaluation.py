@@ -1,0 +1,56 @@
+"""Score a policy on a task."""
+
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+
+from jaxrl_course.catalog import registry
+from jaxrl_course.core.errors import InputError
+from jaxrl_course.core.settings import POSITIVE, check_type, checked
+from jaxrl_course.core.types import Key
+from jaxrl_course.envs.check import check_indices, check_shapes
+from jaxrl_course.envs.spaces import Discrete
+from jaxrl_course.envs.task import Task
+from jaxrl_course.experiment import loop
+from jaxrl_course.experiment.definition import SEED
+from jaxrl_course.networks.inputs import Inputs
+from jaxrl_course.networks.policy import Policy
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+def checked_play(policy: Policy, task: Any, episodes: int, seed: int) -> tuple[Task, int, Key]:
+    """The task, the count and the key, once `policy` is known to fit the task."""
+    check_type("policy", policy, Policy, "an rl.Policy, such as result.policy() returns")
+    task = registry.make(task)
+    check_shapes(task)
+    check_indices(task)
+    ours, theirs = policy.network.inputs, Inputs.of(task.observation_space)
+    ours.batch_shape(theirs.example())
+    for known, shown in zip(ours.spaces, theirs.spaces, strict=True):
+        if isinstance(known, Discrete) and isinstance(shown, Discrete) and shown.n > known.n:
+            raise InputError(f"policy observes {known}, but {task.name} shows {shown}.")
+    if policy.action_space != task.action_space:
+        raise InputError(
+            f"policy acts in {policy.action_space}, but {task.name} needs {task.action_space}."
+        )
+    return (
+        task,
+        checked("episodes", episodes, "int", POSITIVE),
+        key_of_seed(checked("seed", seed, "int", SEED)),
+    )
+
+
+def key_of_seed(seed: int) -> Key:
+    return jax.random.key(np.uint32(seed), impl="threefry2x32")
+
+
+def evaluate(policy: Policy, task: Any, episodes: int = 128, seed: int = 0) -> "pd.DataFrame":
+    """One row for each deterministic episode: its return, its length and the task's measures."""
+    import pandas as pd
+
+    task, episodes, key = checked_play(policy, task, episodes, seed)
+    totals = jax.jit(loop.evaluate_policy, static_argnums=3)(task, policy, key, episodes)
+    return pd.DataFrame(jax.device_get(totals))

@@ -1,0 +1,76 @@
+"""Take a dataset's actions again, from its seeds."""
+
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Array
+
+from jaxrl_course.catalog import registry
+from jaxrl_course.core.errors import InputError
+from jaxrl_course.core.trees import take
+from jaxrl_course.core.types import Key, Tree
+from jaxrl_course.envs.task import Task, reset_task, step_task
+from jaxrl_course.experiment import loop
+from jaxrl_course.experiment.describe import NotStored, rebuild
+from jaxrl_course.experiment.recording import BATCH
+from jaxrl_course.rollout.episodes import episode_keys, task_keys
+from jaxrl_course.storage.dataset import Dataset
+from jaxrl_course.storage.migrations import upgrade_description
+
+
+def recorded_task(source: dict[str, Any], task: Any = None) -> Task:
+    """`task` if it is given, and else the one that a dataset's source names."""
+    if task is not None:
+        return registry.make(task)
+    try:
+        return rebuild(upgrade_description(source["task"]), {}, [])
+    except (NotStored, KeyError):
+        raise InputError(
+            "These episodes come from your own task or logs: pass the task in."
+        ) from None
+
+
+def replay_records(dataset: Dataset, task: Any = None) -> Dataset:
+    """Take the recorded actions again, from the recorded seeds.
+
+    The result equals `dataset`, to rounding, if the task is unchanged. Pass a task with another
+    reward to score the same behaviour under it.
+    """
+    if not dataset.sources or any("seed" not in source for source in dataset.sources):
+        raise InputError("Only episodes made by rl.record can be replayed: these have no seed.")
+    kept = np.arange(dataset.length.max()) < dataset.length[:, None]
+    actions = np.zeros((*kept.shape, *dataset.action.shape[1:]), dataset.action.dtype)
+    actions[kept] = dataset.action
+    parts, first = [], 0
+    for source in dataset.sources:
+        key, stop = key_of_seed(source["seed"]), first + source["episodes"]
+        run_task = loop.task_of_run(recorded_task(source, task), key)
+        for batch, start in enumerate(range(first, stop, BATCH)):
+            rows = slice(start, min(start + BATCH, stop))
+            again = _replay(run_task, actions[rows], jax.random.fold_in(key, 4 + batch))
+            parts.append(take(jax.device_get(again), kept[rows]))
+        first = stop
+    obs, reward, next_obs = jax.tree.map(lambda *x: np.concatenate(x), *parts)
+    return dataset.replace(obs=obs, reward=reward, next_obs=next_obs)
+
+
+@jax.jit
+def _replay(task: Task, actions: Array, key: Key) -> Tree:
+    reset_keys, keys = episode_keys(key, len(actions))
+
+    def step(carry: Tree, action: Array) -> tuple[Tree, Tree]:
+        state, obs, clock = carry
+        state, seen = jax.vmap(functools.partial(step_task, task))(
+            state, action, task_keys(keys, clock)
+        )
+        return (state, seen.obs, clock + 1), (obs, seen.reward, seen.obs)
+
+    first = (
+        *jax.vmap(functools.partial(reset_task, task))(reset_keys),
+        np.zeros(len(actions), np.int32),
+    )
+    return jax.tree.map(
+        lambda x: x.swapaxes(0, 1), jax.lax.scan(step, first, actions.swapaxes(0, 1))[1]
+    )
