@@ -20,6 +20,7 @@ from jaxrl_course.experiment.outcome import EVALUATION, Outcome, log_arrays
 from jaxrl_course.experiment.program import Arguments, Layout, Program, program_for
 from jaxrl_course.experiment.result import Result
 from jaxrl_course.experiment.stopping import Stop
+from jaxrl_course.experiment.stored import stored_outcome
 from jaxrl_course.rollout.lanes import RETURN
 from jaxrl_course.storage import checkpoint
 from jaxrl_course.storage.folder import METRICS, RUNS, Folder
@@ -79,7 +80,7 @@ class Driver:
     def _train_wave(self, number: int) -> bool:
         """Returns False if it was stopped."""
         experiment, runs = self.experiment, self.waves[number]
-        saved = self.folder and self.folder.restore(number, experiment, with_replay=True)
+        saved = self.folder and stored_outcome(self.folder, number, experiment, with_replay=True)
         done = saved[0].iteration if saved else 0
         self.bar.update(self._work(runs, done))
         if saved:
@@ -181,7 +182,7 @@ class Driver:
             return
         replay = to_host(checkpoint.flatten({"state": {"replay": run.state.replay}}), len(runs))
         self._note(self.folder, "running")  # First, so that no checkpoint lacks its times.
-        self.folder.save(number, self.outcomes[number], replay)
+        self.folder.save(number, done, arrays, replay)
         if time.perf_counter() - self.published_at >= self.checkpoint_seconds:
             self._publish("running")
         self.saved_at = time.perf_counter()

@@ -22,6 +22,7 @@ from jaxrl_course.experiment.driver import Driver
 from jaxrl_course.experiment.outcome import LOG_MEAN
 from jaxrl_course.experiment.program import spreads_lanes
 from jaxrl_course.experiment.result import Result
+from jaxrl_course.experiment.stored import as_it_began, claim, stored_experiment, stored_outcome
 from jaxrl_course.networks.policy import typed_key
 from jaxrl_course.rollout.lanes import NO_VALID_ACTION
 from jaxrl_course.storage.folder import Folder
@@ -92,7 +93,7 @@ def run(
     memory_limit = checked("memory_limit", memory_limit, "int | None", POSITIVE)
     folder = None if directory is None else Folder(directory)
     memory.check_count(experiment)
-    experiment = experiment if folder is None else folder.as_it_began(experiment)
+    experiment = experiment if folder is None else as_it_began(folder, experiment)
     experiment.check()
     if memory_limit is None:  # The least that any host has, so that all make the same plan.
         memory_limit = -agree(-(memory.device_memory() >> 20))[0] << 20
@@ -105,7 +106,7 @@ def run(
     if folder is None:
         result = Driver(experiment, waves, None, checkpoint_seconds, callback, progress).run()
     else:
-        with folder.claim(experiment, waves):
+        with claim(folder, experiment, waves):
             waves = folder.manifest["waves"]
             result = Driver(experiment, waves, folder, checkpoint_seconds, callback, progress).run()
     _warn_of_faults(result)
@@ -125,7 +126,7 @@ def resume(
     `agent`, `task` and `network` are as for `load`. `options` are those of `run` that cannot
     change the results: `checkpoint_seconds`, `callback`, `progress` and `memory_limit`.
     """
-    stored = Folder(directory).experiment(agent, task, network)
+    stored = stored_experiment(Folder(directory), agent, task, network)
     return run(
         stored.agent,
         stored.task,
@@ -147,9 +148,9 @@ def load(
     A folder stores no code, so pass in again any `agent`, `task` or `network` of your own.
     """
     folder = Folder(directory)
-    experiment, outcomes = folder.experiment(agent, task, network), []
+    experiment, outcomes = stored_experiment(folder, agent, task, network), []
     for wave in range(len(folder.manifest["waves"])):
-        if saved := folder.restore(wave, experiment):
+        if saved := stored_outcome(folder, wave, experiment):
             outcomes.append(saved[0])
     if not outcomes:
         raise InputError(

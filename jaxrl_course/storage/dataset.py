@@ -17,6 +17,7 @@ from jaxrl_course.core.settings import setting
 from jaxrl_course.core.types import Key, TimeStep, Tree
 from jaxrl_course.envs.spaces import Box, Discrete
 from jaxrl_course.envs.task import Task
+from jaxrl_course.networks.inputs import Inputs
 from jaxrl_course.storage import npz
 
 FORMAT_VERSION = 1
@@ -167,7 +168,7 @@ class Logged(Task):
         return (), TimeStep(jax.numpy.zeros(self.shape), np.nan, True)
 
 
-def check_fits(dataset: Dataset, inputs: Any, actions: Discrete | Box) -> None:
+def check_fits(dataset: Dataset, inputs: Inputs, actions: Discrete | Box) -> None:
     shapes = [x.shape[1:] for x in inputs.arrays(dataset.obs)]
     if shapes != (wanted := [space.shape for space in inputs.spaces]):
         raise InputError(f"dataset has observations of shapes {shapes}, where {wanted} are needed.")

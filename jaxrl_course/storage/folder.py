@@ -1,12 +1,11 @@
 """The run folder: its manifest, its lock and its tables. docs/formats.md describes the layout."""
 
 import contextlib
-import dataclasses
 import datetime
 import json
 import os
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +13,7 @@ import filelock
 import jax
 import numpy as np
 
-from jaxrl_course.catalog import registry
-from jaxrl_course.catalog.presets import earlier_presets
 from jaxrl_course.core.errors import InputError
-from jaxrl_course.experiment.definition import Experiment
-from jaxrl_course.experiment.describe import NotStored, describe, differences, rebuild
-from jaxrl_course.experiment.outcome import Outcome
 from jaxrl_course.storage import checkpoint, files, migrations, npz
 from jaxrl_course.storage.checkpoint import Arrays
 from jaxrl_course.storage.provenance import git_commit, versions
@@ -27,7 +21,7 @@ from jaxrl_course.storage.provenance import git_commit, versions
 MANIFEST, INPUTS, CHECKPOINTS = "manifest.json", "inputs.npz", "checkpoints"
 RUNS, METRICS = "runs.csv", "metrics.csv"
 _VERSION = "format_version"
-_IDENTITY = ("agent", "task", "steps", "seeds", "sweep", "eval_episodes", "log_points")
+IDENTITY = ("agent", "task", "steps", "seeds", "sweep", "eval_episodes", "log_points")
 
 
 class Folder:
@@ -37,6 +31,10 @@ class Folder:
         self.path = files.local_folder(path)
         self.manifest: dict[str, Any] = {}
         self.writes = jax.process_index() == 0
+
+    @property
+    def begun(self) -> bool:
+        return (self.path / MANIFEST).exists()
 
     def series(self, wave: int) -> Path:
         return self.path / CHECKPOINTS / f"wave-{wave}"
@@ -51,7 +49,7 @@ class Folder:
         except (ValueError, KeyError, TypeError) as error:
             raise InputError(f"{file} is damaged, or is not a run's manifest: {error}.") from error
         self._check_version(version)
-        if missing := [name for name in (*_IDENTITY, "waves") if name not in manifest]:
+        if missing := [name for name in (*IDENTITY, "waves") if name not in manifest]:
             raise InputError(f"{file} is damaged: it has no {', '.join(missing)}.")
         self.manifest = migrations.upgrade_description(manifest)
         self.manifest["format_version"] = migrations.FORMAT_VERSION
@@ -64,78 +62,26 @@ class Folder:
                 f"version {migrations.FORMAT_VERSION}. Upgrade jaxrl-course to open it."
             )
 
-    def save(self, wave: int, outcome: Outcome, replay: Arrays) -> None:
+    def save(self, wave: int, iteration: int, run: Arrays, replay: Arrays) -> None:
         """Add a checkpoint. Each has its own version, since a resumed folder holds older ones."""
         if self.writes:
-            run = outcome.arrays | {_VERSION: np.array([migrations.FORMAT_VERSION], np.int32)}
-            checkpoint.save(self.series(wave), outcome.iteration, {"run": run, "replay": replay})
+            run = run | {_VERSION: np.array([migrations.FORMAT_VERSION], np.int32)}
+            checkpoint.save(self.series(wave), iteration, {"run": run, "replay": replay})
 
-    def restore(
-        self, wave: int, experiment: Experiment, with_replay: bool = False
-    ) -> tuple[Outcome, Arrays] | None:
-        """A wave's newest whole checkpoint in today's format, and its replay buffers if asked."""
+    def restore(self, wave: int, with_replay: bool) -> tuple[int, Arrays, int] | None:
+        """A wave's newest whole checkpoint: its iteration, its arrays and its format version."""
         saved = checkpoint.restore(self.series(wave), ["run", "replay"] if with_replay else ["run"])
         if saved is None:
             return None
-        (iteration, parts), runs = saved, self.manifest["waves"][wave]
+        iteration, parts = saved
         arrays = parts["run"] | parts.get("replay", {})
         version = int(arrays.pop(_VERSION, [1])[0])
         self._check_version(version)
-        _, agent, task = experiment.variant(runs[0])
-        arrays = migrations.upgrade_arrays(arrays, version, agent, task)
-        replay = checkpoint.under("state.replay", arrays)
-        rest = {name: x for name, x in arrays.items() if name not in replay}
-        outcome = Outcome(experiment, runs, iteration, rest)
-        if '"user_class"' in json.dumps([self.manifest[k] for k in ("agent", "task", "sweep")]):
-            outcome.acting_state(0)  # Raises if the user's code has changed under the same name.
-        return outcome, replay
-
-    def experiment(self, agent: Any = None, task: Any = None, network: Any = None) -> Experiment:
-        """The stored experiment. The arguments supply what was the user's own code."""
-        manifest, arrays = self.read(), {}
-        given = {"agent": agent, "task": task and registry.make(task), "network": network}
-        objects = [x for x in given.values() if x is not None]
-        if '"array"' in json.dumps(manifest) and (self.path / INPUTS).exists():
-            arrays = npz.read(self.path / INPUTS, "the inputs of a run")
-        try:
-            experiment = Experiment.of(*(rebuild(manifest[k], arrays, objects) for k in _IDENTITY))
-        except NotStored as error:
-            raise self._not_stored(error.args[0], given) from None
-        except (KeyError, TypeError) as error:
-            raise InputError(
-                f"{self.path} has a damaged {MANIFEST} or {INPUTS}: {error}."
-            ) from error
-        return experiment
-
-    def _not_stored(self, data: dict[str, Any], given: dict[str, Any]) -> InputError:
-        name = data["user_class"]
-        what = "task" if f'"{name}"' in json.dumps(self.manifest["task"]) else "network"
-        what = "agent" if self.manifest["agent"] == data else what
-        message = (
-            f"{self.path} was trained with your own {what}, {name}, and a folder stores no code. "
-            f"Pass it in again, in Python: rl.load(directory, {what}=...)."
-        )
-        if given[what] is not None:
-            found = differences(data, describe(given[what], {}), what)
-            message += f" The one given differs: {'; '.join(found)}."
-        return InputError(message)
-
-    def as_it_began(self, experiment: Experiment) -> Experiment:
-        """`experiment`, but with the earlier form of its preset if the folder holds that."""
-        if not (self.path / MANIFEST).exists():
-            return experiment
-        for agent in earlier_presets(experiment.agent, experiment.task):
-            stored = self.read()["agent"]
-            if not any(differences(stored, describe(agent, {}))):
-                changes = "; ".join(differences(stored, describe(experiment.agent, {}), "agent"))
-                message = f"{self.path} began with an earlier preset, and keeps it: {changes}."
-                warnings.warn(message, stacklevel=3)
-                return dataclasses.replace(experiment, agent=agent)
-        return experiment
+        return iteration, arrays, version
 
     @contextlib.contextmanager
-    def claim(self, experiment: Experiment, waves: Sequence[Sequence[int]]) -> Iterator[None]:
-        """Lock the folder, and start `experiment` in it or confirm that it holds the same one."""
+    def locked(self) -> Iterator[None]:
+        """Make the folder if it is new, and keep other processes from writing in it."""
         with contextlib.ExitStack() as stack:
             if self.writes:
                 with self._explained():
@@ -144,26 +90,9 @@ class Folder:
                         stack.enter_context(filelock.FileLock(self.path / ".lock", timeout=0))
                     except filelock.Timeout:
                         raise InputError(f"Another process is writing {self.path}.") from None
-            arrays: Arrays = {}
-            identity = {name: describe(getattr(experiment, name), arrays) for name in _IDENTITY}
-            if (self.path / MANIFEST).exists():
-                self._confirm(identity)
-            else:
-                self._create(identity, arrays, waves)
             yield
 
-    def _confirm(self, identity: dict[str, Any]) -> None:
-        manifest = self.read()
-        found = list(differences({name: manifest[name] for name in _IDENTITY}, identity))
-        if not found and list(manifest["sweep"]["items"]) != list(identity["sweep"]["items"]):
-            found = ["sweep lists its settings in another order"]
-        if found:
-            raise InputError(
-                f"{self.path} holds a different experiment: {'; '.join(found)}. "
-                "Choose another directory."
-            )
-
-    def _create(self, identity: dict[str, Any], arrays: Arrays, waves: Any) -> None:
+    def create(self, identity: dict[str, Any], arrays: Arrays, waves: Any) -> None:
         for name in (CHECKPOINTS, INPUTS, RUNS, METRICS):
             if (self.path / name).exists():
                 raise InputError(

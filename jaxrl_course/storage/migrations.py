@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxrl_course.agents.agent import Agent
+from jaxrl_course.core.pytree import Node
 from jaxrl_course.envs.spaces import Box
 from jaxrl_course.envs.task import Task
 from jaxrl_course.storage import checkpoint
@@ -23,10 +23,10 @@ class Migration(NamedTuple):
     # (the agent's class or a base, by today's name; a path) -> the new path of all that is under it
     leaves: Mapping[tuple[str, str], str] = {}
     # Each returns the arrays to add or replace. The first axis of every array is over runs.
-    conversions: Sequence[Callable[[Arrays, Agent, Task], Arrays]] = ()
+    conversions: Sequence[Callable[[Arrays, Node, Task], Arrays]] = ()
 
 
-def _scale_partly_bounded_actions(arrays: Arrays, agent: Agent, task: Task) -> Arrays:
+def _scale_partly_bounded_actions(arrays: Arrays, agent: Node, task: Task) -> Arrays:
     """Format 1 scaled no action if any lacked a bound. Move each Gaussian to act as it did."""
     space, changed = task.action_space, {}
     if not isinstance(space, Box) or space.bounded:
@@ -41,7 +41,7 @@ def _scale_partly_bounded_actions(arrays: Arrays, agent: Agent, task: Task) -> A
     return changed
 
 
-def _give_the_cost_its_own_scaler(arrays: Arrays, agent: Agent, task: Task) -> Arrays:
+def _give_the_cost_its_own_scaler(arrays: Arrays, agent: Node, task: Task) -> Arrays:
     """Format 1 scaled PPO's cost as its reward, so the cost's critic has learned in those units."""
     if "state.extra.multiplier.value" not in arrays or getattr(agent, "cost_limit", None) is None:
         return {}
@@ -69,7 +69,7 @@ def upgrade_description(data: Any) -> Any:
     return data
 
 
-def upgrade_arrays(arrays: Arrays, version: int, agent: Agent, task: Task) -> Arrays:
+def upgrade_arrays(arrays: Arrays, version: int, agent: Node, task: Task) -> Arrays:
     """A checkpoint of format `version`, as today's code would have written it."""
     kinds = {cls.__name__ for cls in type(agent).__mro__}
     for migration in (MIGRATIONS[step] for step in range(version, FORMAT_VERSION)):

@@ -1,0 +1,104 @@
+"""The experiment in a run folder: rebuilt from its manifest, or confirmed against it."""
+
+import contextlib
+import dataclasses
+import json
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from jaxrl_course.catalog import registry
+from jaxrl_course.catalog.presets import earlier_presets
+from jaxrl_course.core.errors import InputError
+from jaxrl_course.experiment.definition import Experiment
+from jaxrl_course.experiment.describe import NotStored, describe, differences, rebuild
+from jaxrl_course.experiment.outcome import Outcome
+from jaxrl_course.storage import checkpoint, migrations, npz
+from jaxrl_course.storage.checkpoint import Arrays
+from jaxrl_course.storage.folder import IDENTITY, INPUTS, MANIFEST, Folder
+
+
+def stored_experiment(folder: Folder, agent: Any, task: Any, network: Any) -> Experiment:
+    """The other arguments supply what was the user's own code."""
+    manifest, arrays = folder.read(), {}
+    given = {"agent": agent, "task": task and registry.make(task), "network": network}
+    objects = [x for x in given.values() if x is not None]
+    if '"array"' in json.dumps(manifest) and (folder.path / INPUTS).exists():
+        arrays = npz.read(folder.path / INPUTS, "the inputs of a run")
+    try:
+        return Experiment.of(*(rebuild(manifest[name], arrays, objects) for name in IDENTITY))
+    except NotStored as error:
+        raise _not_stored(folder, error.args[0], given) from None
+    except (KeyError, TypeError) as error:
+        raise InputError(f"{folder.path} has a damaged {MANIFEST} or {INPUTS}: {error}.") from error
+
+
+def _not_stored(folder: Folder, data: dict[str, Any], given: dict[str, Any]) -> InputError:
+    name = data["user_class"]
+    what = "task" if f'"{name}"' in json.dumps(folder.manifest["task"]) else "network"
+    what = "agent" if folder.manifest["agent"] == data else what
+    message = (
+        f"{folder.path} was trained with your own {what}, {name}, and a folder stores no code. "
+        f"Pass it in again, in Python: rl.load(directory, {what}=...)."
+    )
+    if given[what] is not None:
+        found = differences(data, describe(given[what], {}), what)
+        message += f" The one given differs: {'; '.join(found)}."
+    return InputError(message)
+
+
+def stored_outcome(
+    folder: Folder, wave: int, experiment: Experiment, with_replay: bool = False
+) -> tuple[Outcome, Arrays] | None:
+    """A wave's newest whole checkpoint in today's format, and its replay buffers if asked."""
+    saved = folder.restore(wave, with_replay)
+    if saved is None:
+        return None
+    (iteration, arrays, version), runs = saved, folder.manifest["waves"][wave]
+    _, agent, task = experiment.variant(runs[0])
+    arrays = migrations.upgrade_arrays(arrays, version, agent, task)
+    replay = checkpoint.under("state.replay", arrays)
+    rest = {name: x for name, x in arrays.items() if name not in replay}
+    outcome = Outcome(experiment, runs, iteration, rest)
+    if '"user_class"' in json.dumps([folder.manifest[k] for k in ("agent", "task", "sweep")]):
+        outcome.acting_state(0)  # Raises if the user's code has changed under the same name.
+    return outcome, replay
+
+
+def as_it_began(folder: Folder, experiment: Experiment) -> Experiment:
+    """`experiment`, but with the earlier form of its preset if the folder holds that."""
+    if not folder.begun:
+        return experiment
+    for agent in earlier_presets(experiment.agent, experiment.task):
+        stored = folder.read()["agent"]
+        if not any(differences(stored, describe(agent, {}))):
+            changes = "; ".join(differences(stored, describe(experiment.agent, {}), "agent"))
+            message = f"{folder.path} began with an earlier preset, and keeps it: {changes}."
+            warnings.warn(message, stacklevel=3)
+            return dataclasses.replace(experiment, agent=agent)
+    return experiment
+
+
+@contextlib.contextmanager
+def claim(folder: Folder, experiment: Experiment, waves: Sequence[Sequence[int]]) -> Iterator[None]:
+    """Lock the folder, and start `experiment` in it or confirm that it holds the same one."""
+    with folder.locked():
+        arrays: Arrays = {}
+        identity = {name: describe(getattr(experiment, name), arrays) for name in IDENTITY}
+        if folder.begun:
+            _confirm(folder, identity)
+        else:
+            folder.create(identity, arrays, waves)
+        yield
+
+
+def _confirm(folder: Folder, identity: dict[str, Any]) -> None:
+    manifest = folder.read()
+    found = list(differences({name: manifest[name] for name in IDENTITY}, identity))
+    if not found and list(manifest["sweep"]["items"]) != list(identity["sweep"]["items"]):
+        found = ["sweep lists its settings in another order"]
+    if found:
+        raise InputError(
+            f"{folder.path} holds a different experiment: {'; '.join(found)}. "
+            "Choose another directory."
+        )
