@@ -2,15 +2,16 @@
 
 from typing import Any
 
-import jax
 import numpy as np
+
+from jaxrl_course.backends.hardware import CPU, Hardware
 
 __all__ = ["check", "sized"]
 
 
 def sized(cpu: int, accelerator: int) -> int:
     """One size for a CPU, and another for a GPU or TPU."""
-    return cpu if jax.default_backend() == "cpu" else accelerator
+    return cpu if Hardware.current() == CPU else accelerator
 
 
 def check(answer: Any, right: Any, tolerance: float = 0.01) -> str:

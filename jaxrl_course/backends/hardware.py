@@ -1,9 +1,47 @@
 """How this machine's devices are used."""
 
+from typing import NamedTuple
+
 import jax
 import psutil
 
 from jaxrl_course.backends import container
+
+
+class Hardware(NamedTuple):
+    """The choices that differ between kinds of device."""
+
+    batches_runs: bool  # a device trains its runs together, under `vmap`, and not in turn
+    shares_memory: bool  # the devices divide one memory, the host's
+    # A device that takes its runs in turn copies each state on the way, so a wider wave only costs.
+    bytes_in_turn: int = 32 * 2**20
+    # Below this many steps an iteration, summing gradients across devices costs more than it saves.
+    steps_to_spread: int = 4096
+
+    @staticmethod
+    def current() -> "Hardware":
+        return CPU if jax.default_backend() == "cpu" else ACCELERATOR
+
+    def vectorizes(self, tiny: bool) -> bool:
+        """Whether to `vmap` over runs. Where a run's arrays are `tiny`, it pays on any device."""
+        return tiny or self.batches_runs
+
+    def spreads(self, lanes: int, steps_per_iteration: int) -> bool:
+        """Whether one run is large enough to use every device on its own."""
+        devices = jax.device_count()
+        return devices > 1 and lanes % devices == 0 and steps_per_iteration >= self.steps_to_spread
+
+    def widest_wave(self, available: int, run_bytes: int, state_bytes: int, tiny: bool) -> int:
+        """How many runs to train at once, over all devices."""
+        devices = jax.device_count()
+        runs = available // run_bytes * (1 if self.shares_memory else devices)
+        if not self.vectorizes(tiny):
+            runs = min(runs, devices * max(1, self.bytes_in_turn // state_bytes))
+        return runs - runs % devices if runs > devices else runs
+
+
+CPU = Hardware(batches_runs=False, shares_memory=True)
+ACCELERATOR = Hardware(batches_runs=True, shares_memory=False)
 
 
 def describe_devices() -> str:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 
 from jaxrl_course.agents.agent import Agent
-from jaxrl_course.backends.hardware import host_memory
+from jaxrl_course.backends.hardware import Hardware, host_memory
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.trees import nbytes
 from jaxrl_course.envs.task import Task, step_shapes
@@ -14,8 +14,6 @@ from jaxrl_course.experiment import loop
 from jaxrl_course.experiment.definition import Experiment
 from jaxrl_course.networks.modules import is_image
 
-# A CPU device takes its runs in turn and copies each state on the way, so a wider wave only costs.
-_CPU_WAVE_BYTES = 32 * 2**20
 _BOOKKEEPING_BYTES = 512
 
 
@@ -29,11 +27,6 @@ class Estimate(NamedTuple):
     @property
     def total(self) -> int:
         return self.replay + 2 * self.rest + self.work
-
-
-def vectorizes(agent: Agent) -> bool:
-    """Whether a device trains its runs together, under `vmap`, or one after another."""
-    return agent.vectorize_runs or jax.default_backend() != "cpu"
 
 
 def _work(agent: Agent, task: Task, eval_episodes: int) -> int:
@@ -72,7 +65,6 @@ def _refuse(needed: int, available: int, settings: str) -> InputError:
 
 def plan(experiment: Experiment, available: int) -> list[list[int]]:
     """The runs of each wave. A wave's runs share a program and fit in memory together."""
-    shared = jax.default_backend() == "cpu"  # CPU devices divide one memory.
     waves = []
     for runs in experiment.groups:
         _, agent, task = experiment.variant(runs[0])
@@ -86,11 +78,9 @@ def plan(experiment: Experiment, available: int) -> list[list[int]]:
             raise _refuse(need.total, available, larger)
         check_count(experiment, need.rest)
         devices = jax.device_count()
-        fitting = available // need.total * (1 if shared else devices)
-        if not vectorizes(agent):
-            fitting = min(fitting, devices * max(1, _CPU_WAVE_BYTES // (need.replay + need.rest)))
-        if fitting > devices:
-            fitting -= fitting % devices
+        fitting = Hardware.current().widest_wave(
+            available, need.total, need.replay + need.rest, agent.vectorize_runs
+        )
         size = math.ceil(len(runs) / math.ceil(len(runs) / fitting))
         size = min(fitting, size + -size % devices)
         waves += [runs[start : start + size] for start in range(0, len(runs), size)]

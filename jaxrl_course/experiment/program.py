@@ -12,16 +12,14 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, Sharding, SingleDeviceSharding
 
+from jaxrl_course.backends.hardware import Hardware
 from jaxrl_course.backends.sharding import LANE_AXIS
 from jaxrl_course.core.trees import take
 from jaxrl_course.core.types import Tree
 from jaxrl_course.experiment import loop
 from jaxrl_course.experiment.definition import Experiment
-from jaxrl_course.experiment.memory import vectorizes
 
 RUN_AXIS = "runs"
-# Below this many steps an iteration, summing gradients across devices costs more than it saves.
-SPREAD_STEPS = 4096
 
 
 class Arguments(NamedTuple):
@@ -49,7 +47,8 @@ class Layout:
         width = math.ceil(count / len(devices))
         if jax.process_count() == 1:
             devices = devices[: math.ceil(count / width)]
-        return Layout(Mesh(np.array(devices), (RUN_AXIS,)), width, vectorizes(agent))
+        vectorize = Hardware.current().vectorizes(agent.vectorize_runs)
+        return Layout(Mesh(np.array(devices), (RUN_AXIS,)), width, vectorize)
 
     @property
     def slots(self) -> int:
@@ -114,9 +113,8 @@ class Layout:
 
 def spreads_lanes(experiment: Experiment, run: int) -> bool:
     """Whether a run is large enough to use every device on its own."""
-    agent, devices = experiment.variant(run).agent, jax.device_count()
-    divides = getattr(agent, "num_envs", 1) % devices == 0
-    return devices > 1 and divides and experiment.steps_per_iteration(run) >= SPREAD_STEPS
+    lanes = getattr(experiment.variant(run).agent, "num_envs", 1)
+    return Hardware.current().spreads(lanes, experiment.steps_per_iteration(run))
 
 
 class Program(NamedTuple):

@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxrl_course.agents.agent import Agent, State
+from jaxrl_course.backends.hardware import device_memory
 from jaxrl_course.backends.hosts import agree
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.settings import NON_NEGATIVE, POSITIVE, checked
@@ -96,7 +97,7 @@ def run(
     experiment = experiment if folder is None else as_it_began(folder, experiment)
     experiment.check()
     if memory_limit is None:  # The least that any host has, so that all make the same plan.
-        memory_limit = -agree(-(memory.device_memory() >> 20))[0] << 20
+        memory_limit = -agree(-(device_memory() >> 20))[0] << 20
     waves = []
     for runs in memory.plan(experiment, memory_limit):
         alone = 2 * len(runs) <= jax.device_count() and spreads_lanes(experiment, runs[0])
