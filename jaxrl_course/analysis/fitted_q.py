@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxrl_course.backends import random
-from jaxrl_course.backends.cpu.reductions import pick
+from jaxrl_course.backends.kernels import pick
 from jaxrl_course.networks.modules import Model, Torso
 from jaxrl_course.ops import adam
 from jaxrl_course.ops.losses import polyak

@@ -10,32 +10,18 @@ import math
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float, Int, UInt32
 
 from jaxrl_course.backends.cpu.fusion import once
+from jaxrl_course.backends.cpu.hashing import keyed_hash
 from jaxrl_course.core.types import Key
 
 Shape = tuple[int, ...]
 
 
-def _mix(x: UInt32[Array, "*shape"]) -> UInt32[Array, "*shape"]:
-    """A bijection in which each input bit flips each output bit half the time (lowbias32)."""
-    x = (x ^ (x >> 16)) * np.uint32(0x7FEB352D)
-    x = (x ^ (x >> 15)) * np.uint32(0x846CA68B)
-    return x ^ (x >> 16)
-
-
 def _spend(key: Key) -> UInt32[Array, "2"]:
     jax.random.bits(key)  # Compiled away, but `jax_debug_key_reuse` sees that the key is spent.
     return jax.random.key_data(key)[-2:]
-
-
-def _hash(words: UInt32[Array, "2"], counter: UInt32[Array, "*shape"]) -> UInt32[Array, "*shape"]:
-    """Stored datasets replay through this function, so its values must never change."""
-    # `_mix` keeps 0 at 0, which would make the first draw of key(0) the most extreme there is.
-    first = jnp.where(words[0] | words[1] == 0, np.uint32(0x9E3779B9), words[0])
-    return _mix(_mix(_mix(counter) ^ first) + words[1])
 
 
 def _count(shape: Shape) -> UInt32[Array, "*shape"]:
@@ -44,7 +30,7 @@ def _count(shape: Shape) -> UInt32[Array, "*shape"]:
 
 @jax.jit(static_argnames="shape", inline=True)
 def bits(key: Key, shape: Shape) -> UInt32[Array, "*shape"]:
-    return _hash(_spend(key), _count(shape))
+    return keyed_hash(_spend(key), _count(shape))
 
 
 def uniform(key: Key, shape: Shape) -> Float[Array, "*shape"]:
@@ -68,7 +54,7 @@ def integers(key: Key, shape: Shape, below: Int[Array, ""] | int) -> Int[Array, 
 @jax.jit(static_argnames="shape", inline=True)
 def fan_out(key: Key, shape: Shape) -> Key:
     """An array of independent keys: a cheaper `jax.random.split`."""
-    words = once(lambda words: _hash(words, _count((*shape, 2))), _spend(key))
+    words = once(lambda words: keyed_hash(words, _count((*shape, 2))), _spend(key))
     return jax.random.wrap_key_data(words, impl="threefry2x32")
 
 
@@ -76,7 +62,7 @@ def fan_out(key: Key, shape: Shape) -> Key:
 def nth(key: Key, index: Int[Array, ""]) -> Key:
     """`fan_out(key, (count,))[index]` for any count below 2**31: a cheaper `jax.random.fold_in`."""
     counter = 2 * index.astype(jnp.uint32) + _count((2,))
-    words = once(_hash, jax.random.key_data(key)[-2:], counter)
+    words = once(keyed_hash, jax.random.key_data(key)[-2:], counter)
     return jax.random.wrap_key_data(words, impl="threefry2x32")
 
 

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 
 from jaxrl_course.backends import random
 from jaxrl_course.backends.cpu import reductions
-from jaxrl_course.backends.cpu.reductions import pick
+from jaxrl_course.backends.kernels import pick
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.settings import COUNT, NON_NEGATIVE, numbers, one_of, setting
 from jaxrl_course.core.types import Key, TimeStep

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxrl_course.backends import random
-from jaxrl_course.backends.cpu.convolution import convolve
+from jaxrl_course.backends.kernels import convolve
 from jaxrl_course.core.types import Key, Tree
 from jaxrl_course.ops.losses import dueling
 

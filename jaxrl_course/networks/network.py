@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from jaxrl_course.backends.kernels import at_next_obs
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.pytree import Node
 from jaxrl_course.core.settings import setting
@@ -57,27 +58,8 @@ class Network(Node):
             if self.recurrent:
                 carry = select(steps.done[-1], self.initial_carry(), take(carries, -1))
                 return output, self(steps.next_obs, carries)[0], carry  # pyright: ignore[reportReturnType]
-        following = jax.lax.platform_dependent(
-            steps,
-            output,
-            cpu=self._after_by_reuse,
-            default=lambda steps, _: self(steps.next_obs)[0],
-        )
+        following = at_next_obs(lambda obs: self(obs)[0], steps, output)  # pyright: ignore[reportArgumentType]
         return output, following, carry  # pyright: ignore[reportReturnType]
-
-    def _after_by_reuse(self, steps: Transition, output: Array) -> Array:
-        """`next_obs` is the next step's `obs`, except in the last row and at a time limit."""
-        stale = steps.truncated.any(1).at[-1].set(True)
-
-        def refresh(carry: tuple[Array, Array]) -> tuple[Array, Array]:
-            following, stale = carry
-            row = stale.argmax()
-            fresh, _ = self(take(steps.next_obs, row))
-            return following.at[row].set(fresh), stale.at[row].set(False)
-
-        return jax.lax.while_loop(lambda c: c[1].any(), refresh, (jnp.roll(output, -1, 0), stale))[
-            0
-        ]
 
 
 class Neural(Network):

@@ -11,10 +11,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from jaxrl_course.backends import random
-from jaxrl_course.backends.cpu import reductions
-from jaxrl_course.backends.cpu.fusion import once
-from jaxrl_course.backends.cpu.reductions import pick
+from jaxrl_course.backends import kernels, random
+from jaxrl_course.backends.kernels import once, pick
 from jaxrl_course.core.pytree import Node
 from jaxrl_course.core.types import Key
 
@@ -51,7 +49,7 @@ class DiscreteHead(Head):
         raise NotImplementedError
 
     def mode(self, output: Output) -> Array:
-        return reductions.argmax(output)
+        return kernels.argmax(output)
 
     def log_prob(self, output: Output, action: Array) -> PerSample:
         return pick(self.log_probs(output), action)
@@ -89,15 +87,15 @@ class EpsilonGreedy(DiscreteHead):
         return random.uniform(key, (*shape, actions + 1))
 
     def sample(self, output: Output, noise: Array) -> Array:
-        best = output == reductions.maximum(output)[..., None]
+        best = output == kernels.maximum(output)[..., None]
         candidates = jnp.where(noise[..., :1] < self.epsilon, allowed(output), best)
-        return once(reductions.argmax, jnp.where(candidates, noise[..., 1:], -1.0))
+        return once(kernels.argmax, jnp.where(candidates, noise[..., 1:], -1.0))
 
     def probs(self, output: Output) -> Output:
         def uniform(among: Array) -> Array:
             return among / jnp.maximum(among.sum(-1, keepdims=True), 1)
 
-        best = output == reductions.maximum(output)[..., None]
+        best = output == kernels.maximum(output)[..., None]
         return self.epsilon * uniform(allowed(output)) + (1 - self.epsilon) * uniform(best)
 
     def log_probs(self, output: Output) -> Output:

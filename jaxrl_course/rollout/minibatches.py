@@ -5,7 +5,7 @@ from collections.abc import Callable
 import jax
 from jaxtyping import Array
 
-from jaxrl_course.backends.cpu.packing import pack
+from jaxrl_course.backends.kernels import pack
 from jaxrl_course.backends.random import permutations
 from jaxrl_course.backends.sharding import spread
 from jaxrl_course.core.errors import InputError

@@ -12,8 +12,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from jaxrl_course.backends import random
-from jaxrl_course.backends.cpu.fusion import once
-from jaxrl_course.backends.cpu.packing import pack
+from jaxrl_course.backends.kernels import once, pack
 from jaxrl_course.backends.sharding import spread
 from jaxrl_course.core.trees import take
 from jaxrl_course.core.types import Key, Scalar, Transition, Tree

@@ -4,9 +4,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from jaxrl_course.backends.kernels import scan
 from jaxrl_course.backends.random import fan_out
 from jaxrl_course.backends.sharding import spread
-from jaxrl_course.core.trees import cast_like, take
+from jaxrl_course.core.trees import cast_like
 from jaxrl_course.core.types import Key, Mean, Transition, Tree
 from jaxrl_course.envs.task import Task
 from jaxrl_course.networks.policy import Policy
@@ -36,11 +37,7 @@ def stream(
         restarted = restart_lanes(policy, lanes, transition.done, state, obs)
         return restarted, (transition, lanes.summary())
 
-    if length == 1:  # XLA keeps a loop of one step, and its overhead.
-        lanes, record = step(spread(lanes), take(drawn, 0))
-        steps, summaries = take(record, None)
-    else:
-        lanes, (steps, summaries) = jax.lax.scan(step, spread(lanes), drawn)
+    lanes, (steps, summaries) = scan(step, spread(lanes), drawn, length)
     ended = steps.done.sum()
     means = {name: Mean(jnp.where(steps.done, x, 0).sum(), ended) for name, x in summaries.items()}
     return lanes, steps, means

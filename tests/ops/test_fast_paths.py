@@ -10,9 +10,9 @@ from helpers import KEY, Counter, random_policy
 import jaxrl_course as rl
 from jaxrl_course.backends import random
 from jaxrl_course.backends.cpu import reductions
-from jaxrl_course.backends.cpu.convolution import convolve, stock_convolution
 from jaxrl_course.backends.cpu.fusion import once
 from jaxrl_course.backends.cpu.packing import pack
+from jaxrl_course.backends.kernels import convolve, stock_convolution
 from jaxrl_course.rollout import sum_tree
 from jaxrl_course.rollout.minibatches import scan_minibatches
 

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 from jaxrl_course.agents.agent import Clock, State
 from jaxrl_course.agents.neural import Exploring, linear_decay
 from jaxrl_course.agents.off_policy.updates import OffPolicy, tau
-from jaxrl_course.backends.cpu.reductions import pick
+from jaxrl_course.backends.kernels import pick
 from jaxrl_course.backends.random import fan_out
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.settings import COUNT, POSITIVE, UNIT, Rule, one_of, setting

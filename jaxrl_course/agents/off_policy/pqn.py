@@ -14,7 +14,7 @@ from jaxrl_course.agents.on_policy.actor_critic import (
     rollout_length,
     trace_lambda,
 )
-from jaxrl_course.backends.cpu.reductions import pick
+from jaxrl_course.backends.kernels import pick
 from jaxrl_course.core.settings import setting
 from jaxrl_course.core.trees import take
 from jaxrl_course.core.types import Key, Metrics, Tree

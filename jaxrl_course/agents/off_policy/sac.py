@@ -10,7 +10,7 @@ from jaxrl_course.agents.agent import Clock, State
 from jaxrl_course.agents.neural import NeuralAgent
 from jaxrl_course.agents.off_policy.critics import init_critics, q_values
 from jaxrl_course.agents.off_policy.updates import OffPolicy, tau
-from jaxrl_course.backends.cpu.reductions import pick
+from jaxrl_course.backends.kernels import pick
 from jaxrl_course.core.settings import POSITIVE, UNIT, setting
 from jaxrl_course.core.types import Key, Metrics, Tree
 from jaxrl_course.envs.spaces import Box

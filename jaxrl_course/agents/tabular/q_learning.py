@@ -9,7 +9,7 @@ from jaxtyping import Array, Float
 from jaxrl_course.agents.agent import Clock, State
 from jaxrl_course.agents.tabular.table import TabularAgent, nudge
 from jaxrl_course.backends import random
-from jaxrl_course.backends.cpu.reductions import pick
+from jaxrl_course.backends.kernels import pick
 from jaxrl_course.core.settings import Rule, setting
 from jaxrl_course.core.types import Key, Metrics, Transition
 from jaxrl_course.envs.task import Task

@@ -9,7 +9,7 @@ from jaxtyping import Array
 from jaxrl_course.agents.agent import Clock, State
 from jaxrl_course.agents.tabular.q_learning import expected_value
 from jaxrl_course.agents.tabular.table import TabularAgent, nudge
-from jaxrl_course.backends.cpu.reductions import pick
+from jaxrl_course.backends.kernels import pick
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.settings import POSITIVE, UNIT, setting
 from jaxrl_course.core.trees import take

@@ -1,17 +1,10 @@
-"""A convolution without padding, in the form that suits each backend."""
+"""A convolution without padding, as a matrix product."""
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 Images = Float[Array, "B H W C"]
 Kernel = Float[Array, "kh kw C filters"]
-
-
-def stock_convolution(x: Images, kernel: Kernel, stride: int) -> Float[Array, "B h w filters"]:
-    return jax.lax.conv_general_dilated(
-        x, kernel, (stride, stride), "VALID", dimension_numbers=("NHWC", "HWIO", "NHWC")
-    )
 
 
 def matrix_convolution(x: Images, kernel: Kernel, stride: int) -> Float[Array, "B h w filters"]:
@@ -22,12 +15,3 @@ def matrix_convolution(x: Images, kernel: Kernel, stride: int) -> Float[Array, "
     patches = jnp.concatenate([strips[:, i : i + rows : stride] for i in range(height)], axis=-1)
     flat = patches.reshape(-1, patches.shape[-1]) @ kernel.reshape(-1, filters)
     return flat.reshape(*patches.shape[:-1], filters)
-
-
-def convolve(x: Images, kernel: Kernel, stride: int) -> Float[Array, "B h w filters"]:
-    return jax.lax.platform_dependent(
-        x,
-        kernel,
-        cpu=lambda x, kernel: matrix_convolution(x, kernel, stride),
-        default=lambda x, kernel: stock_convolution(x, kernel, stride),
-    )

@@ -1,4 +1,4 @@
-"""Reductions over a short last axis, such as the actions.
+"""Reductions and lookups over a short last axis, such as the actions.
 
 Written out column by column they fuse with their neighbours, where XLA's own are separate and
 slow to start. A longer axis takes the usual call.
