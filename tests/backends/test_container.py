@@ -5,8 +5,7 @@ import os
 import pytest
 
 import jaxrl_course as rl
-from jaxrl_course.backends import container, startup
-from jaxrl_course.experiment import memory
+from jaxrl_course.backends import container, hardware, startup
 
 MIB = 2**20
 LAYOUTS = {
@@ -53,7 +52,7 @@ def machine(tmp_path, monkeypatch):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_containers_limits_are_honoured(machine, layout):
     machine(*LAYOUTS[layout])
-    assert (memory.host_memory(), startup.cpu_cores()) == (64 * MIB, 3)
+    assert (hardware.host_memory(), startup.cpu_cores()) == (64 * MIB, 3)
     with pytest.raises(ValueError, match=r"51\.\d MiB is available. Lower buffer_size"):
         rl.run(rl.DQN(buffer_size=8 * 10**6), "GridWorld-v0", 100, 1)
 
@@ -63,4 +62,4 @@ def test_no_limit(machine):
     unlimited = {"cpu/cpu.cfs_quota_us": -1, "cpu/cpu.cfs_period_us": 100_000}
     machine("2:cpu:/\n1:memory:/", unlimited | {"memory/memory.limit_in_bytes": 2**63 - 4096})
     assert startup.cpu_cores() == 64
-    assert 64 * MIB < memory.host_memory() < 2**50
+    assert 64 * MIB < hardware.host_memory() < 2**50
