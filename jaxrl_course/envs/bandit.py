@@ -8,8 +8,7 @@ import numpy as np
 from jax.core import Tracer
 from jaxtyping import Array, Float
 
-from jaxrl_course.backends import random
-from jaxrl_course.backends.cpu import reductions
+from jaxrl_course.backends import kernels, random
 from jaxrl_course.backends.kernels import pick
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.settings import COUNT, NON_NEGATIVE, numbers, one_of, setting
@@ -65,7 +64,7 @@ class Bandit(Task):
 
     def step(self, state: Float[Array, "arms"], action: Array, key: Key) -> tuple[Array, TimeStep]:
         draws = random.normal(key, (1 if self.drift is None else 1 + self.arms,))
-        mean, best = pick(state, action), reductions.maximum(state)
+        mean, best = pick(state, action), kernels.maximum(state)
         info = {"regret": best - mean, "best_arm": mean == best}
         if self.drift is not None:
             state = state + self.drift * draws[1:]

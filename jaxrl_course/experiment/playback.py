@@ -14,6 +14,7 @@ from jaxrl_course.core.types import Key, Tree
 from jaxrl_course.envs.task import Task, reset_task, step_task
 from jaxrl_course.experiment import loop
 from jaxrl_course.experiment.describe import NotStored, rebuild
+from jaxrl_course.experiment.evaluation import key_of_seed
 from jaxrl_course.experiment.recording import BATCH
 from jaxrl_course.rollout.episodes import episode_keys, task_keys
 from jaxrl_course.storage.dataset import Dataset

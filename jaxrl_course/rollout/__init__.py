@@ -1,1 +1,1 @@
-"""Experience: `lanes` steps environments, `stream` and `episodes` schedule it, `replay` keeps it."""
+"""Experience: `lanes` steps environments, `stream` and `episodes` collect, `replay` keeps."""
