@@ -3,13 +3,14 @@
 import copy
 import dataclasses
 import inspect
-import re
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any, Self, dataclass_transform
 
 import jax
 import numpy as np
 
+from jaxrl_course.core.annotations import as_text, is_static, resolve
 from jaxrl_course.core.settings import (
     checked,
     unknown,
@@ -17,19 +18,17 @@ from jaxrl_course.core.settings import (
 
 
 def annotation(field: dataclasses.Field) -> str:
-    """A field's declared type as text, such as `float | None`."""
-    return field.type.__name__ if type(field.type) is type else str(field.type)
-
-
-_STATIC_TYPES = re.compile(r"(typing\.|collections\.abc\.)?(int|bool|str|tuple|Literal|Callable)\b")
+    """A field's type as text, such as `float | None`."""
+    return as_text(field.type)
 
 
 @dataclass_transform(kw_only_default=True, frozen_default=True)
 class Node:
     """A frozen dataclass that is a pytree.
 
-    Fields annotated `int`, `bool`, `str`, `tuple` or `Callable` are static: they may decide
-    shapes, and changing one compiles again. All others are leaves, which can be traced and swept.
+    A field whose type is `int`, `bool`, `str`, `tuple`, `Callable`, `Literal` or an enum, or a
+    union with one of them, is static unless the type names an array. It may decide shapes, and
+    changing it compiles again. All others are leaves, which can be traced and swept.
     """
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -37,11 +36,10 @@ class Node:
         _inherit_declarations(cls)
         dataclasses.dataclass(frozen=True, kw_only=True, eq=False)(cls)
         fields = cls.fields()
-        static = [
-            name
-            for name, field in fields.items()
-            if field.metadata.get("static") or _STATIC_TYPES.match(annotation(field))
-        ]
+        for field in fields.values():
+            field.type = resolve(field.type, cls.__module__)
+        static = [k for k, x in fields.items() if x.metadata.get("static") or is_static(x.type)]
+        cls._kinds = {name: annotation(field) for name, field in fields.items()}
         leaves = [name for name in fields if name not in static]
 
         def flatten(node: Node) -> tuple[list[Any], tuple[Any, ...]]:
@@ -57,8 +55,10 @@ class Node:
 
     def __post_init__(self) -> None:
         for name, field in self.fields().items():
-            rule = field.metadata.get("rule")
-            vars(self)[name] = checked(name, getattr(self, name), annotation(field), rule)
+            value, rule = getattr(self, name), field.metadata.get("rule")
+            # A field that no `setting` declares is a user's, and infinity may mean "no limit".
+            if field.metadata or not (isinstance(value, float) and math.isinf(value)):
+                vars(self)[name] = checked(name, value, self._kinds[name], rule)
         self.validate()
 
     def __eq__(self, other: object) -> bool:
