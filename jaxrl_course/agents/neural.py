@@ -21,7 +21,8 @@ from jaxrl_course.networks.modules import ACTIVATIONS, Model, Torso
 from jaxrl_course.networks.network import Network, Neural
 from jaxrl_course.networks.policy import Policy, action_count
 from jaxrl_course.ops import adam
-from jaxrl_course.ops.distributions import Categorical, EpsilonGreedy, Gaussian
+from jaxrl_course.ops.distributions import Categorical, Gaussian
+from jaxrl_course.ops.exploration import EpsilonGreedy
 from jaxrl_course.rollout.lanes import start_lanes
 from jaxrl_course.rollout.stream import stream
 

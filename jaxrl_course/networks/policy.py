@@ -15,7 +15,7 @@ from jaxrl_course.core.settings import UNIT, checked, setting
 from jaxrl_course.core.types import ACTION_MASK, REFERENCE_LOGITS, Key, Tree
 from jaxrl_course.envs.spaces import Box, Discrete, Space
 from jaxrl_course.networks.network import Network
-from jaxrl_course.ops import distributions
+from jaxrl_course.ops import distributions, exploration
 
 
 def action_mask(obs: Tree) -> Array | None:
@@ -100,11 +100,7 @@ class Policy(Node):
     def _with_epsilon(self, epsilon: float) -> "Policy":
         if not isinstance(self.action_space, Discrete):
             raise InputError("epsilon is for policies with discrete actions.")
-        head = (
-            distributions.EpsilonLikeliest
-            if self.head.takes_logits
-            else distributions.EpsilonGreedy
-        )
+        head = exploration.EpsilonLikeliest if self.head.takes_logits else exploration.EpsilonGreedy
         return self.replace(head=head(epsilon=checked("epsilon", epsilon, "float", UNIT)))
 
     def _noise(self, key: Key, shape: tuple[int, ...]) -> Array:

@@ -13,7 +13,7 @@ from jaxrl_course.agents.on_policy.grpo import group_advantages, turn_totals
 from jaxrl_course.agents.on_policy.trpo import conjugate_gradient
 from jaxrl_course.agents.tabular.table import nudge
 from jaxrl_course.networks.policy import masked
-from jaxrl_course.ops import adam, distributional, distributions, losses, returns
+from jaxrl_course.ops import adam, distributional, distributions, exploration, losses, returns
 from jaxrl_course.ops.moments import Moments
 from jaxrl_course.ops.returns import standardize
 
@@ -38,14 +38,14 @@ def test_td_and_sarsa_updates(r, following, rate, right):
 
 
 def test_epsilon_greedy_probabilities_and_samples():
-    head, q = distributions.EpsilonGreedy(epsilon=0.2), A([0.0, 3, 1, 2])
+    head, q = exploration.EpsilonGreedy(epsilon=0.2), A([0.0, 3, 1, 2])
     assert head.probs(q).tolist() == approx(A([0.05, 0.85, 0.05, 0.05]))
     drawn = head.sample(q, head.noise(jax.random.key(0), (100_000,), 4))
     assert np.bincount(drawn) / 100_000 == approx([0.05, 0.85, 0.05, 0.05], abs=0.005)
 
 
 def test_ties_break_at_random():
-    head = distributions.EpsilonGreedy()
+    head = exploration.EpsilonGreedy()
     drawn = head.sample(A([1.0, 0, 1, 1]), head.noise(jax.random.key(0), (60_000,), 4))
     assert np.bincount(drawn) / 60_000 == approx([1 / 3, 0, 1 / 3, 1 / 3], abs=0.01)
 
@@ -93,7 +93,7 @@ def test_action_mask():
     )
     assert jnp.exp(head.log_probs(logits)).tolist() == approx([0.5, 0, 0.5])
     assert head.entropy(logits) == approx(np.log(2))
-    assert distributions.EpsilonGreedy(epsilon=1.0).probs(logits).tolist() == [0.5, 0, 0.5]
+    assert exploration.EpsilonGreedy(epsilon=1.0).probs(logits).tolist() == [0.5, 0, 0.5]
 
 
 def test_turn_ratio_and_group_advantages():

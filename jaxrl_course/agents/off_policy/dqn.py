@@ -19,7 +19,7 @@ from jaxrl_course.envs.task import Task
 from jaxrl_course.networks.network import Network, Neural
 from jaxrl_course.networks.policy import Policy, masked
 from jaxrl_course.ops import distributional
-from jaxrl_course.ops.distributions import EpsilonGreedy, HeldEpsilonGreedy
+from jaxrl_course.ops.exploration import EpsilonGreedy, HeldEpsilonGreedy
 from jaxrl_course.ops.losses import polyak
 from jaxrl_course.ops.returns import td_target
 from jaxrl_course.rollout import replay

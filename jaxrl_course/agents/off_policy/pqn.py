@@ -22,7 +22,7 @@ from jaxrl_course.envs.task import Task
 from jaxrl_course.networks.modules import Torso
 from jaxrl_course.networks.network import Neural
 from jaxrl_course.networks.policy import Policy, masked
-from jaxrl_course.ops.distributions import EpsilonGreedy
+from jaxrl_course.ops.exploration import EpsilonGreedy
 from jaxrl_course.ops.returns import lambda_returns
 from jaxrl_course.rollout.minibatches import check_minibatches, scan_minibatches
 

@@ -15,7 +15,7 @@ from jaxrl_course.core.types import Key, Metrics, Tree
 from jaxrl_course.envs.spaces import Box
 from jaxrl_course.envs.task import Task
 from jaxrl_course.networks.policy import Policy
-from jaxrl_course.ops import adam, distributions
+from jaxrl_course.ops import adam, exploration
 from jaxrl_course.ops.losses import polyak
 from jaxrl_course.ops.returns import td_target
 from jaxrl_course.rollout.replay import Batch
@@ -37,7 +37,7 @@ class TD3(OffPolicy):
 
     def actor(self, task: Task, params: Tree, normalizer: Tree) -> Policy:
         network = self.build(task, params, normalizer, outputs=task.action_space.size, gain=0.01)
-        head = distributions.NoisyDeterministic(std=self.exploration_noise)
+        head = exploration.NoisyDeterministic(std=self.exploration_noise)
         return Policy(network=network, head=head, action_space=task.action_space)
 
     def policy(self, task: Task, state: State) -> Policy:

@@ -18,7 +18,8 @@ from jaxrl_course.core.types import Key, Mean, Metrics, Tree
 from jaxrl_course.envs.spaces import Box
 from jaxrl_course.envs.task import Task
 from jaxrl_course.networks.policy import Policy
-from jaxrl_course.ops.distributions import Gaussian, WarmUp
+from jaxrl_course.ops.distributions import Gaussian
+from jaxrl_course.ops.exploration import WarmUp
 from jaxrl_course.rollout import replay
 from jaxrl_course.rollout.lanes import step_lanes
 from jaxrl_course.rollout.replay import Batch, Replay

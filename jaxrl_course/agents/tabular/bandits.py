@@ -15,7 +15,7 @@ from jaxrl_course.envs.task import Task
 from jaxrl_course.networks.inputs import Inputs
 from jaxrl_course.networks.network import Network
 from jaxrl_course.networks.policy import Policy
-from jaxrl_course.ops import distributions
+from jaxrl_course.ops import distributions, exploration
 
 PerArm = Float[Array, "arms"]
 
@@ -43,7 +43,7 @@ class BanditAgent(SingleLane):
 
     @property
     def head(self) -> distributions.Head:
-        return distributions.EpsilonGreedy()
+        return exploration.EpsilonGreedy()
 
     def policy(self, task: Task, state: State) -> Policy:
         network = Constant(inputs=Inputs.of(task.observation_space), scores=state.params)
@@ -83,7 +83,7 @@ class EpsilonGreedy(BanditAgent):
 
     @property
     def head(self) -> distributions.Head:
-        return distributions.EpsilonGreedy(epsilon=self.epsilon)
+        return exploration.EpsilonGreedy(epsilon=self.epsilon)
 
     def step_size(self, pulls: Array) -> Any:
         return super().step_size(pulls) if self.learning_rate is None else self.learning_rate

@@ -14,7 +14,7 @@ from jaxrl_course.core.settings import Rule, setting
 from jaxrl_course.core.types import Key, Metrics, Transition
 from jaxrl_course.envs.task import Task
 from jaxrl_course.networks.policy import Policy, masked
-from jaxrl_course.ops import distributions
+from jaxrl_course.ops import distributions, exploration
 from jaxrl_course.ops.returns import td_target
 
 
@@ -80,7 +80,7 @@ class DoubleQLearning(QLearning):
         noise = random.uniform(key, (task.action_space.n + 1,))
         learner = (noise[0] < 0.5).astype(jnp.int32)
         ours, other = (self.table(task, state.params[i]) for i in (learner, 1 - learner))
-        best = distributions.EpsilonGreedy().sample(
+        best = exploration.EpsilonGreedy().sample(
             masked(ours(step.next_obs)[0], step.next_obs), noise
         )
         target = td_target(

@@ -15,7 +15,7 @@ from jaxrl_course.envs.task import Task
 from jaxrl_course.networks.inputs import Inputs
 from jaxrl_course.networks.network import Network
 from jaxrl_course.networks.policy import Policy
-from jaxrl_course.ops.distributions import EpsilonGreedy
+from jaxrl_course.ops.exploration import EpsilonGreedy
 
 
 class Table(Network):

@@ -13,7 +13,7 @@ from jaxrl_course.agents.tabular.table import Table
 from jaxrl_course.analysis.fitted_q import FittedQ
 from jaxrl_course.analysis.off_policy_evaluation import _steps, importance_sampling
 from jaxrl_course.networks.inputs import Inputs
-from jaxrl_course.ops.distributions import EpsilonGreedy
+from jaxrl_course.ops.exploration import EpsilonGreedy
 
 GRID = rl.make("GridWorld-v0", slip=0.1)
 LOG = """episode,step,obs_x,action,reward,next_obs_x,terminated,truncated,behaviour_prob
