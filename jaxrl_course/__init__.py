@@ -23,6 +23,7 @@ _HOMES = {
     "agents.on_policy.trpo": "TRPO",
     "envs.finite": "TableTask",
     "envs.gridworld": "GridWorld",
+    "envs.joint_spaces": "MultiDiscrete",
     "envs.shaping": "Bonus PotentialShaping",
     "envs.task": "Task",
     "envs.wrappers": "Randomize StackObservations",

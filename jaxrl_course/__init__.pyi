@@ -46,6 +46,7 @@ from jaxrl_course.catalog.registry import make as make
 from jaxrl_course.core.types import TimeStep as TimeStep
 from jaxrl_course.envs.finite import TableTask as TableTask
 from jaxrl_course.envs.gridworld import GridWorld as GridWorld
+from jaxrl_course.envs.joint_spaces import MultiDiscrete as MultiDiscrete
 from jaxrl_course.envs.shaping import Bonus as Bonus
 from jaxrl_course.envs.shaping import PotentialShaping as PotentialShaping
 from jaxrl_course.envs.spaces import Box as Box

@@ -8,8 +8,10 @@ from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.pytree import Node
 from jaxrl_course.core.types import Key, Metrics, Tree
 from jaxrl_course.envs.spaces import Box, Discrete
-from jaxrl_course.envs.task import Task
+from jaxrl_course.envs.task import Task, actions_of
 from jaxrl_course.networks.policy import Policy
+
+_JOINT = "PPO, A2C, IMPALA, TRPO, REINFORCE and GRPO take these."
 
 
 class Clock(NamedTuple):
@@ -67,10 +69,11 @@ class Agent(Node):
 
     def check(self, task: Task) -> None:
         """Raise ValueError if this agent cannot learn `task`."""
+        space = actions_of(task)
         if not isinstance(task.action_space, self.action_spaces):
-            discrete = isinstance(task.action_space, Discrete)
-            has, needs = ("discrete", "continuous") if discrete else ("continuous", "discrete")
+            needs = " or ".join(getattr(kind, "kind", "dictionary") for kind in self.action_spaces)
+            others = "PPO and SAC take both." if isinstance(space, Discrete | Box) else _JOINT
             raise InputError(
                 f"{type(self).__name__} needs a {needs} action space, but {task.name} has "
-                f"{has} actions: {task.action_space}. PPO and SAC take both."
+                f"{space.kind} actions: {space}. {others}"
             )

@@ -14,14 +14,13 @@ from jaxrl_course.backends.random import fan_out
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.settings import FRACTION, POSITIVE, UNIT, Rule, one_of, setting
 from jaxrl_course.core.types import Key, Metrics, Scalar, Transition, Tree
-from jaxrl_course.envs.spaces import Box, Discrete
-from jaxrl_course.envs.task import Task
+from jaxrl_course.envs.spaces import Discrete
+from jaxrl_course.envs.task import Task, actions_of
 from jaxrl_course.networks.inputs import Inputs, update_normalizer
 from jaxrl_course.networks.modules import ACTIVATIONS, Model, Torso
 from jaxrl_course.networks.network import Network, Neural
-from jaxrl_course.networks.policy import Policy, action_count
+from jaxrl_course.networks.policy import Policy
 from jaxrl_course.ops import adam
-from jaxrl_course.ops.distributions import Categorical, Gaussian
 from jaxrl_course.ops.exploration import EpsilonGreedy
 from jaxrl_course.rollout.lanes import start_lanes
 from jaxrl_course.rollout.stream import stream
@@ -66,14 +65,12 @@ class NeuralAgent(Agent):
         return Neural(inputs=inputs, model=model, params=params, normalizer=normalizer)
 
     def stochastic(self, task: Task, params: Tree = None, normalizer: Tree = None) -> Any:
-        """A softmax policy, or for continuous actions a Gaussian one with a learned spread."""
-        space = task.action_space
-        continuous, outputs = isinstance(space, Box), action_count(space)
+        """A policy with the action space's distribution: softmax, Gaussian, or several of them."""
+        space = actions_of(task)
         network = self.build(
-            task, params, normalizer, outputs=outputs, gain=0.01, log_std=continuous
+            task, params, normalizer, outputs=space.outputs, gain=0.01, log_std=space.dimensions
         )
-        head = Gaussian() if continuous else Categorical()
-        return Policy(network=network, head=head, action_space=space)
+        return Policy(network=network, head=space.distribution(), action_space=space)
 
     def greedy(self, task: Task, values: Network, epsilon: Scalar) -> Policy:
         """The epsilon-greedy policy of a network's action values."""

@@ -56,7 +56,9 @@ def evaluate_offline(
     check_type("policy", policy, Policy, "an rl.Policy, such as result.policy() returns")
     gamma = checked("gamma", gamma, "float", UNIT)
     if not isinstance(policy.action_space, Discrete):
-        raise InputError("Off-policy evaluation needs discrete actions.")
+        raise InputError(
+            f"Off-policy evaluation needs discrete actions, not {policy.action_space}."
+        )
     check_fits(dataset, policy.network.inputs, policy.action_space)
     own, episode, count = dataset.from_policy, dataset.episode, len(dataset.length)
     if np.isnan(dataset.log_prob[own]).any():

@@ -14,12 +14,11 @@ from jaxrl_course.bench import measure
 from jaxrl_course.catalog import presets, registry
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.settings import POSITIVE, checked
-from jaxrl_course.envs.spaces import Box, Discrete
-from jaxrl_course.envs.task import Task
+from jaxrl_course.envs.spaces import Discrete
+from jaxrl_course.envs.task import Task, actions_of
 from jaxrl_course.experiment.running import run
 from jaxrl_course.networks.inputs import Inputs
-from jaxrl_course.networks.policy import Policy, action_count
-from jaxrl_course.ops import distributions
+from jaxrl_course.networks.policy import Policy
 from jaxrl_course.rollout.lanes import start_lanes
 from jaxrl_course.rollout.stream import stream
 
@@ -29,15 +28,10 @@ _FRAGMENT = 32
 
 
 def random_policy(task: Task) -> Policy:
-    space = task.action_space
-    continuous = isinstance(space, Box)
-    scores = jnp.zeros(action_count(space) * (1 + continuous))
+    space = actions_of(task)
+    scores = jnp.zeros(space.outputs + space.dimensions)
     network = Constant(inputs=Inputs.of(task.observation_space), scores=scores)
-    return Policy(
-        network=network,
-        head=distributions.Gaussian() if continuous else distributions.Categorical(),
-        action_space=space,
-    )
+    return Policy(network=network, head=space.distribution(), action_space=space)
 
 
 def _environment(task: Task, lanes: int, seconds: float, repeats: int) -> dict[str, float]:

@@ -82,3 +82,7 @@ class Mean(NamedTuple):
 
 
 Metrics = dict[str, Any]  # name -> a scalar or a Mean
+
+
+def action_mask(obs: Tree) -> Array | None:
+    return obs.get(ACTION_MASK) if isinstance(obs, Mapping) else None

@@ -10,12 +10,21 @@ from jaxtyping import Array, Bool
 
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.trees import cast_like
-from jaxrl_course.core.types import ACTION_MASK, TimeStep, Tree
+from jaxrl_course.core.types import (
+    ACTION_MASK,
+    REFERENCE_LOGITS,
+    TimeStep,
+    Tree,
+    action_mask,
+    applied,
+)
 from jaxrl_course.envs.adapters import gymnax_step
 from jaxrl_course.envs.adapters.gymnax_task import GymnaxTask
-from jaxrl_course.envs.spaces import Box, Discrete
-from jaxrl_course.envs.task import Task, example_action, reset_task, step_task
+from jaxrl_course.envs.joint_spaces import as_action_space
+from jaxrl_course.envs.spaces import Indices
+from jaxrl_course.envs.task import Task, actions_of, reset_task, step_task
 from jaxrl_course.envs.wrappers import unwrapped
+from jaxrl_course.ops.distributions import SquashedGaussian
 
 _EPISODES, _STEPS = 64, 200
 _NOT_FINITE, _OUTSIDE, _NO_ACTION, _BAD_REWARD = _FAULTS = (
@@ -35,14 +44,12 @@ def check_shapes(task: Task) -> None:
 
 
 def _check_shapes(task: Task) -> None:
-    space = getattr(task, "action_space", None)
-    if not isinstance(space, Discrete | Box):
-        raise InputError(f"action_space must be rl.Discrete or rl.Box, got {space!r}.")
+    space = as_action_space(getattr(task, "action_space", None))
     state, obs = _trace("reset", "(state, obs)", lambda task: task.reset(jax.random.key(0)), task)
     next_state, step = _trace(
         "step",
         "(state, rl.TimeStep(obs, reward, terminated))",
-        lambda task, state: task.step(state, example_action(task), jax.random.key(0)),
+        lambda task, state: task.step(state, space.example(), jax.random.key(0)),
         task,
         state,
     )
@@ -55,9 +62,10 @@ def _check_shapes(task: Task) -> None:
     for name, value in {**scalars, **(step.info or {})}.items():
         if getattr(value, "shape", None) != ():
             raise InputError(f"{name} must be a scalar, but has shape {_shapes(value)}.")
-    mask = obs.get(ACTION_MASK) if isinstance(obs, Mapping) else None
-    if mask is not None and (not isinstance(space, Discrete) or mask.shape != (space.n,)):
-        raise InputError(f"action_mask has shape {mask.shape}, but the actions are {space}.")
+    if (mask := action_mask(obs)) is not None:
+        space.check_mask(mask, ACTION_MASK)
+    if isinstance(space, Mapping) and REFERENCE_LOGITS in applied(obs):
+        raise InputError(f"{REFERENCE_LOGITS} cannot be used with a dictionary of actions.")
 
 
 def _trace(name: str, form: str, function: Callable[..., Any], *args: Tree) -> tuple[Tree, Tree]:
@@ -100,9 +108,7 @@ def check_indices(task: Task) -> None:
         tested = all(map(gymnax_step.is_from_gymnax, gymnax_step.layers(inner.env)))
     else:
         tested = type(inner).__module__.startswith("jaxrl_course.")
-    if not tested and any(
-        isinstance(x, Discrete) for x in jax.tree.leaves(inner.observation_space)
-    ):
+    if not tested and any(isinstance(x, Indices) for x in jax.tree.leaves(inner.observation_space)):
         check_values(inner, (_OUTSIDE,))
 
 
@@ -111,25 +117,26 @@ def _play_at_random(
     task: Task, wanted: tuple[str, ...]
 ) -> dict[str, Bool[Array, "episodes steps"]]:
     task = task.for_run(jax.random.key(0))
+    space = actions_of(task)
+    head = space.distribution(SquashedGaussian())
 
-    def act(obs: Tree, key: jax.Array) -> jax.Array:
-        space = task.action_space
-        if isinstance(space, Box):
-            return space.from_unit(jax.random.uniform(key, (space.size,), minval=-1))
-        mask = obs.get(ACTION_MASK, True) if isinstance(obs, Mapping) else True
-        return jnp.where(mask, jax.random.uniform(key, (space.n,)), -1).argmax()
+    def act(obs: Tree, key: jax.Array) -> Tree:
+        output = jnp.zeros(space.outputs + space.dimensions)
+        if (mask := action_mask(obs)) is not None:
+            output = space.masked(output, mask)
+        return space.from_unit(head.sample(output, head.noise(key, (), space.outputs)))
 
     def faults(obs: Tree, playing: jax.Array) -> dict[str, jax.Array]:
         pairs = list(
             zip(jax.tree.leaves(task.observation_space), jax.tree.leaves(obs), strict=True)
         )
         finite = jnp.array([jnp.isfinite(x).all() for _, x in pairs])
-        inside = [(x >= 0) & (x < space.n) for space, x in pairs if isinstance(space, Discrete)]
-        mask = obs.get(ACTION_MASK, True) if isinstance(obs, Mapping) else True
+        inside = [part.holds(x).all() for part, x in pairs if isinstance(part, Indices)]
+        mask = action_mask(obs)
         return {
             _NOT_FINITE: ~finite.all(),
             _OUTSIDE: ~jnp.array([True, *inside]).all(),
-            _NO_ACTION: playing & ~jnp.any(mask),
+            _NO_ACTION: playing & (False if mask is None else space.stuck(mask)),
         }
 
     def play(key: jax.Array) -> dict[str, jax.Array]:

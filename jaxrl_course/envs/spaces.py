@@ -2,21 +2,108 @@
 
 import dataclasses
 import math
-from typing import Any
+from typing import Any, ClassVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.settings import POSITIVE, checked
+from jaxrl_course.core.types import Tree
+from jaxrl_course.ops.distributions import MASKED, Categorical, Gaussian, Head, Output
+
+
+class Space:
+    """What the engine asks of a space of actions, so that no agent branches on its kind."""
+
+    kind: ClassVar[str]  # for messages
+
+    @property
+    def outputs(self) -> int:
+        """How many logits and means a policy's last layer gives."""
+        raise NotImplementedError
+
+    @property
+    def dimensions(self) -> int:
+        """How many continuous numbers an action has."""
+        return 0
+
+    @property
+    def bounded(self) -> bool:
+        return True
+
+    def distribution(self, gaussian: Head | None = None) -> Head:
+        """A stochastic policy's head. `gaussian` replaces the plain one for continuous parts."""
+        raise NotImplementedError
+
+    def example(self) -> Tree:
+        """One member."""
+        raise NotImplementedError
+
+    def from_unit(self, unit: Tree) -> Tree:
+        """The task's action from the agent's, whose continuous bounds are at -1 and 1."""
+        return unit
+
+    def to_unit(self, value: Tree) -> Tree:
+        """The inverse of `from_unit`."""
+        return value
+
+    def check_mask(self, mask: Tree, name: str) -> None:
+        """Raise ValueError unless `mask`, which is called `name`, has the shape of one."""
+        raise InputError(f"{name} is given, but the actions are {self}, which take no mask.")
+
+    def masked(self, output: Output, mask: Tree) -> Output:
+        """A policy's output, with the actions that `mask` forbids ruled out."""
+        return jnp.where(mask, output, MASKED)
+
+    def stuck(self, mask: Tree) -> Bool[Array, "*batch"]:
+        """Where `mask` allows no action."""
+        return ~mask.any(-1)
+
+
+class Indices(Space):
+    """Whole numbers, each from 0 up to its own limit."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        raise NotImplementedError
+
+    @property
+    def limits(self) -> Int[np.ndarray, "*shape"]:
+        raise NotImplementedError
+
+    @property
+    def outputs(self) -> int:
+        return int(self.limits.sum())
+
+    def example(self) -> Int[Array, "*shape"]:
+        return jnp.zeros(self.shape, jnp.int32)
+
+    def holds(self, x: Any) -> Any:
+        """Whether each number of `x` is allowed in its place."""
+        return (x >= 0) & (x < self.limits)
+
+    def one_hot(self, x: Int[Array, "*batch_and_shape"]) -> Float[Array, "*batch outputs"]:
+        raise NotImplementedError
+
+    def check_mask(self, mask: Tree, name: str) -> None:
+        if (shape := getattr(mask, "shape", None)) != (self.outputs,):
+            has = f"is a {type(mask).__name__}" if shape is None else f"has shape {shape}"
+            raise InputError(
+                f"{name} {has}, but the actions are {self}: it needs one array of "
+                f"{self.outputs} flags, one for each value of each choice."
+            )
 
 
 @dataclasses.dataclass(frozen=True)
-class Discrete:
+class Discrete(Indices):
     """The integers 0 to n - 1."""
 
     n: int
+
+    kind: ClassVar[str] = "discrete"
 
     def __post_init__(self) -> None:
         vars(self)["n"] = checked("n", self.n, "int", POSITIVE)
@@ -25,18 +112,30 @@ class Discrete:
     def shape(self) -> tuple[int, ...]:
         return ()
 
+    @property
+    def limits(self) -> Int[np.ndarray, ""]:
+        return np.array(self.n)
+
+    def distribution(self, gaussian: Head | None = None) -> Head:
+        return Categorical()
+
+    def one_hot(self, x: Int[Array, "*batch"]) -> Float[Array, "*batch n"]:
+        return jax.nn.one_hot(x, self.n)
+
     def index(self, obs: Int[ArrayLike, "..."]) -> Int[Array, "..."]:
         """The row of a table that stands for `obs`."""
         return jnp.asarray(obs, jnp.int32)
 
 
 @dataclasses.dataclass(frozen=True, init=False)
-class Box:
+class Box(Space):
     """Arrays between `low` and `high`, which broadcast to `shape`."""
 
     shape: tuple[int, ...]
     _low: Any
     _high: Any
+
+    kind: ClassVar[str] = "continuous"
 
     def __init__(self, low: Any, high: Any, shape: tuple[int, ...] | None = None) -> None:
         low, high = np.asarray(low, np.float32), np.asarray(high, np.float32)
@@ -65,6 +164,20 @@ class Box:
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def outputs(self) -> int:
+        return self.size
+
+    @property
+    def dimensions(self) -> int:
+        return self.size
+
+    def distribution(self, gaussian: Head | None = None) -> Head:
+        return gaussian or Gaussian()
+
+    def example(self) -> Float[Array, "*shape"]:
+        return self.from_unit(jnp.zeros(self.size))
 
     @property
     def _has_bounds(self) -> np.ndarray:
@@ -134,6 +247,3 @@ class Grid(Box):
         """The inverse of `observe`."""
         cell = (jnp.asarray(obs) * self._scale + 0.5).astype(jnp.int32)
         return cell[..., 0] * self.columns + cell[..., 1]
-
-
-Space = Discrete | Box

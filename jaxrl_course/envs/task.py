@@ -10,7 +10,8 @@ from jaxrl_course.core.pytree import Node
 from jaxrl_course.core.settings import COUNT, setting
 from jaxrl_course.core.trees import cast_like
 from jaxrl_course.core.types import Key, TimeStep, Tree
-from jaxrl_course.envs.spaces import Box, Discrete
+from jaxrl_course.envs.joint_spaces import as_action_space
+from jaxrl_course.envs.spaces import Box, Space
 
 
 class Task(Node):
@@ -56,11 +57,8 @@ class Task(Node):
         return fresh
 
 
-def example_action(task: Task) -> Array:
-    space = task.action_space
-    if isinstance(space, Discrete):
-        return jnp.zeros((), jnp.int32)
-    return space.from_unit(jnp.zeros(space.size))
+def actions_of(task: Task) -> Space:
+    return as_action_space(task.action_space)
 
 
 def step_shapes(task: Task) -> tuple[Tree, TimeStep]:
@@ -70,7 +68,9 @@ def step_shapes(task: Task) -> tuple[Tree, TimeStep]:
 
 def _first_step(task: Task) -> tuple[Tree, TimeStep]:
     state, _ = task.reset(jax.random.key(0))
-    return task.step(jax.tree.map(jnp.asarray, state), example_action(task), jax.random.key(1))
+    return task.step(
+        jax.tree.map(jnp.asarray, state), actions_of(task).example(), jax.random.key(1)
+    )
 
 
 def reset_task(task: Task, key: Key) -> tuple[Tree, Tree]:
@@ -79,7 +79,7 @@ def reset_task(task: Task, key: Key) -> tuple[Tree, Tree]:
     return cast_like(task.reset(key), (state, step.obs))
 
 
-def step_task(task: Task, state: Tree, action: Array, key: Key) -> tuple[Tree, TimeStep]:
+def step_task(task: Task, state: Tree, action: Tree, key: Key) -> tuple[Tree, TimeStep]:
     """`task.step` with settled dtypes.
 
     The observation after a termination has no value to learn, and a simulator that blew up leaves

@@ -13,7 +13,7 @@ from jaxrl_course.core.settings import COUNT, Rule, checked, setting, unknown
 from jaxrl_course.core.trees import cast_like
 from jaxrl_course.core.types import Key, TimeStep, Tree, features
 from jaxrl_course.envs.adapters.gymnax_task import GymnaxTask
-from jaxrl_course.envs.spaces import Box, Discrete, Space
+from jaxrl_course.envs.spaces import Box, Indices, Space
 from jaxrl_course.envs.task import Task, reset_task, step_task
 
 _TASK = Rule(lambda task: isinstance(task, Task), "a Task, such as rl.make(id) returns")
@@ -77,9 +77,9 @@ class StackObservations(Wrapper):
 
     @property
     def observation_space(self) -> Tree:
-        def stacked(space: Space) -> Box:
-            if isinstance(space, Discrete):
-                return Box(0.0, 1.0, (self.frames * space.n,))
+        def stacked(space: Any) -> Box:
+            if isinstance(space, Indices):
+                return Box(0.0, 1.0, (self.frames * space.outputs,))
             return Box(np.tile(space.low, self.frames), np.tile(space.high, self.frames))
 
         space = self.task.observation_space
@@ -87,7 +87,7 @@ class StackObservations(Wrapper):
 
     def _frame(self, obs: Tree) -> Tree:
         def encode(space: Space, x: Array) -> Array:
-            return jax.nn.one_hot(x, space.n) if isinstance(space, Discrete) else jnp.atleast_1d(x)
+            return space.one_hot(x) if isinstance(space, Indices) else jnp.atleast_1d(x)
 
         return jax.tree.map(encode, features(self.task.observation_space), features(obs))
 

@@ -10,8 +10,8 @@ from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.settings import POSITIVE, check_type, checked
 from jaxrl_course.core.types import Key
 from jaxrl_course.envs.check import check_indices, check_shapes
-from jaxrl_course.envs.spaces import Discrete
-from jaxrl_course.envs.task import Task
+from jaxrl_course.envs.spaces import Indices
+from jaxrl_course.envs.task import Task, actions_of
 from jaxrl_course.experiment import loop
 from jaxrl_course.experiment.definition import SEED
 from jaxrl_course.networks.inputs import Inputs
@@ -30,9 +30,13 @@ def checked_play(policy: Policy, task: Any, episodes: int, seed: int) -> tuple[T
     ours, theirs = policy.network.inputs, Inputs.of(task.observation_space)
     ours.batch_shape(theirs.example())
     for known, shown in zip(ours.spaces, theirs.spaces, strict=True):
-        if isinstance(known, Discrete) and isinstance(shown, Discrete) and shown.n > known.n:
+        if (
+            isinstance(known, Indices)
+            and isinstance(shown, Indices)
+            and (shown.limits > known.limits).any()
+        ):
             raise InputError(f"policy observes {known}, but {task.name} shows {shown}.")
-    if policy.action_space != task.action_space:
+    if policy.action_space != actions_of(task):
         raise InputError(
             f"policy acts in {policy.action_space}, but {task.name} needs {task.action_space}."
         )

@@ -42,15 +42,20 @@ def replay_records(dataset: Dataset, task: Any = None) -> Dataset:
     if not dataset.sources or any("seed" not in source for source in dataset.sources):
         raise InputError("Only episodes made by rl.record can be replayed: these have no seed.")
     kept = np.arange(dataset.length.max()) < dataset.length[:, None]
-    actions = np.zeros((*kept.shape, *dataset.action.shape[1:]), dataset.action.dtype)
-    actions[kept] = dataset.action
+
+    def padded(action: np.ndarray) -> np.ndarray:
+        table = np.zeros((*kept.shape, *action.shape[1:]), action.dtype)
+        table[kept] = action
+        return table
+
+    actions = jax.tree.map(padded, dataset.action)
     parts, first = [], 0
     for source in dataset.sources:
         key, stop = key_of_seed(source["seed"]), first + source["episodes"]
         run_task = loop.task_of_run(recorded_task(source, task), key)
         for batch, start in enumerate(range(first, stop, BATCH)):
             rows = slice(start, min(start + BATCH, stop))
-            again = _replay(run_task, actions[rows], jax.random.fold_in(key, 4 + batch))
+            again = _replay(run_task, take(actions, rows), jax.random.fold_in(key, 4 + batch))
             parts.append(take(jax.device_get(again), kept[rows]))
         first = stop
     obs, reward, next_obs = jax.tree.map(lambda *x: np.concatenate(x), *parts)
@@ -58,8 +63,9 @@ def replay_records(dataset: Dataset, task: Any = None) -> Dataset:
 
 
 @jax.jit
-def _replay(task: Task, actions: Array, key: Key) -> Tree:
-    reset_keys, keys = episode_keys(key, len(actions))
+def _replay(task: Task, actions: Tree, key: Key) -> Tree:
+    count = len(jax.tree.leaves(actions)[0])
+    reset_keys, keys = episode_keys(key, count)
 
     def step(carry: Tree, action: Array) -> tuple[Tree, Tree]:
         state, obs, clock = carry
@@ -70,8 +76,9 @@ def _replay(task: Task, actions: Array, key: Key) -> Tree:
 
     first = (
         *jax.vmap(functools.partial(reset_task, task))(reset_keys),
-        np.zeros(len(actions), np.int32),
+        np.zeros(count, np.int32),
     )
     return jax.tree.map(
-        lambda x: x.swapaxes(0, 1), jax.lax.scan(step, first, actions.swapaxes(0, 1))[1]
+        lambda x: x.swapaxes(0, 1),
+        jax.lax.scan(step, first, jax.tree.map(lambda x: x.swapaxes(0, 1), actions))[1],
     )

@@ -12,7 +12,7 @@ from jaxtyping import Array
 
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.types import Tree, applied, features
-from jaxrl_course.envs.spaces import Box, Discrete, Space
+from jaxrl_course.envs.spaces import Box, Indices
 from jaxrl_course.networks.modules import is_image
 from jaxrl_course.ops.moments import Moments
 
@@ -24,7 +24,7 @@ class Inputs:
     """An observation space in hashable form, and how to encode its members."""
 
     structure: Any
-    spaces: tuple[Space, ...]
+    spaces: tuple[Any, ...]
     applied: frozenset[str] = frozenset()  # the entries that the policy applies itself
 
     @staticmethod
@@ -46,15 +46,16 @@ class Inputs:
         arrays, extra = self.arrays(obs), applied(obs)
         if missing := self.applied - extra.keys():
             raise InputError(f"obs has no {min(missing)}, which this policy acts by.")
+        self.batch_shape(obs)
         self.check_indices(arrays)
         found = self.structure.unflatten(arrays)
-        return {**found, **{name: jnp.asarray(x) for name, x in extra.items()}} if extra else found
+        return {**found, **_as_arrays(extra)} if extra else found
 
     def check_indices(self, arrays: list[Array]) -> None:
         for space, x in zip(self.spaces, arrays, strict=False):
-            if isinstance(space, Discrete) and not isinstance(x, Tracer):
+            if isinstance(space, Indices) and not isinstance(x, Tracer):
                 x = np.asarray(x, float)
-                for stray in x[~((x >= 0) & (x < space.n) & (x == np.floor(x)))][:1]:
+                for stray in x[~(space.holds(x) & (x == np.floor(x)))][:1]:
                     raise InputError(f"The observation {stray:g} is outside its space, {space}.")
 
     def batch_shape(self, obs: Tree) -> tuple[int, ...]:
@@ -77,15 +78,21 @@ class Inputs:
     def encode(self, obs: Tree, normalizer: Normalizer | None) -> Tree:
         """Floats: an index becomes one-hot, and a byte image is scaled to [0, 1]."""
 
-        def one(space: Space, x: Array, moments: Moments | None) -> Array:
-            if isinstance(space, Discrete):
-                return jax.nn.one_hot(x.astype(jnp.int32), space.n)
+        def one(space: Any, x: Array, moments: Moments | None) -> Array:
+            if isinstance(space, Indices):
+                return space.one_hot(x.astype(jnp.int32))
             if is_image(space.shape) and space.high.max() == 255:
                 return x / 255.0
             return x.astype(float) if moments is None else moments.normalize(x)
 
         moments = normalizer or [None] * len(self.spaces)
         return self.structure.unflatten(map(one, self.spaces, self.arrays(obs), moments))
+
+
+def _as_arrays(entry: Tree) -> Tree:
+    if isinstance(entry, Mapping):
+        return {name: _as_arrays(x) for name, x in entry.items()}
+    return jnp.asarray(entry)
 
 
 def _parts(space: Tree, obs: Tree, path: str) -> list[Any]:

@@ -112,7 +112,7 @@ class Model(nn.Module):
     torso: Any
     outputs: int
     gain: float = 1.0
-    log_std: bool = False  # append a learned log standard deviation for each output
+    log_std: int = 0  # append this many learned log standard deviations; True, one for each output
     atoms: int | None = None  # give each output this many values
     dueling: bool = False
     mixer: Any = None  # joins an action to the features of a torso that cannot take one
@@ -141,8 +141,9 @@ class Model(nn.Module):
         if self.atoms:
             output = output.reshape(-1, self.outputs, atoms)
         if self.log_std:
-            log_std = _parameter(self, "log_std", nn.initializers.zeros, (self.outputs,))
-            output = jnp.concatenate([output, jnp.broadcast_to(log_std, output.shape)], axis=-1)
+            size = self.outputs if self.log_std is True else self.log_std
+            log_std = _parameter(self, "log_std", nn.initializers.zeros, (size,))
+            output = jnp.concatenate([output, jnp.broadcast_to(log_std, (len(x), size))], axis=-1)
         return output, carry
 
 

@@ -1,6 +1,5 @@
 """A policy is what you evaluate, save and ship: nothing else is needed to act."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -12,32 +11,16 @@ from jaxtyping import Array, Float
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.pytree import Node
 from jaxrl_course.core.settings import UNIT, checked, setting
-from jaxrl_course.core.types import ACTION_MASK, REFERENCE_LOGITS, Key, Tree
-from jaxrl_course.envs.spaces import Box, Discrete, Space
+from jaxrl_course.core.types import REFERENCE_LOGITS, Key, Tree, action_mask, applied
+from jaxrl_course.envs.spaces import Space
 from jaxrl_course.networks.network import Network
 from jaxrl_course.ops import distributions, exploration
-
-
-def action_mask(obs: Tree) -> Array | None:
-    return obs.get(ACTION_MASK) if isinstance(obs, Mapping) else None
 
 
 def masked(output: Float[Array, "*batch A"], obs: Tree) -> Float[Array, "*batch A"]:
     """Logits or action values, with the actions that the observation masks ruled out."""
     mask = action_mask(obs)
     return output if mask is None else jnp.where(mask, output, distributions.MASKED)
-
-
-def logits(output: Float[Array, "*batch A"], obs: Tree) -> Float[Array, "*batch A"]:
-    """A softmax policy's logits: the output plus any reference logits, masked."""
-    if isinstance(obs, Mapping) and REFERENCE_LOGITS in obs:
-        output = output + obs[REFERENCE_LOGITS]
-    return masked(output, obs)
-
-
-def action_count(space: Space) -> int:
-    """The choices of a discrete space, or the dimensions of a continuous one."""
-    return space.n if isinstance(space, Discrete) else space.size
 
 
 class Policy(Node):
@@ -47,7 +30,7 @@ class Policy(Node):
     head: distributions.Head
     action_space: Space = setting(static=True)
 
-    def act(self, obs: Tree, key: Key | None = None) -> Array:
+    def act(self, obs: Tree, key: Key | None = None) -> Tree:
         """The action for one observation or a batch, in the task's units.
 
         It is the most likely action, or a sample if `key` is given.
@@ -63,7 +46,8 @@ class Policy(Node):
         """`act` for a policy with memory: returns the action and the next carry."""
         obs = self.network.inputs.read(obs)
         mask = action_mask(obs)
-        if mask is not None and not isinstance(mask, Tracer) and not np.any(mask, -1).all():
+        known = mask is not None and not any(isinstance(x, Tracer) for x in jax.tree.leaves(mask))
+        if known and self.action_space.stuck(jax.device_get(mask)).any():
             raise InputError("The observation's action_mask allows no action.")
         return _step(self, obs, carry, key)
 
@@ -74,7 +58,7 @@ class Policy(Node):
     def probabilities(self, obs: Tree, deterministic: bool = False) -> Float[Array, "*batch A"]:
         """The probability of each discrete action, as sampled or as `act` picks without a key."""
         if not isinstance(self.head, distributions.DiscreteHead) or self.network.recurrent:
-            raise InputError("probabilities needs discrete actions and a policy without memory.")
+            raise InputError("probabilities needs one discrete action and a policy without memory.")
         output, _ = self.outputs(self.network.inputs.read(obs))
         if deterministic:
             return jax.nn.one_hot(self.head.mode(output), output.shape[-1])
@@ -84,33 +68,36 @@ class Policy(Node):
         """The Distrax distribution of sampled actions. Continuous bounds are at -1 and 1."""
         import distrax  # Slow to import, and training does not need it.
 
-        if not isinstance(self.head, distributions.Gaussian):
-            return distrax.Categorical(probs=self.probabilities(obs))
-        mean, log_std = self.head.parameters(self.outputs(self.network.inputs.read(obs))[0])
-        normal = distrax.MultivariateNormalDiag(mean, jnp.exp(log_std))
-        if isinstance(self.head, distributions.SquashedGaussian):
-            return distrax.Transformed(normal, distrax.Block(distrax.Tanh(), 1))
-        return normal
+        if self.network.recurrent:
+            raise InputError("distribution needs a policy without memory.")
+        return self.head.as_distrax(distrax, self.outputs(self.network.inputs.read(obs))[0])
 
     def outputs(self, obs: Tree, carry: Tree = ()) -> tuple[Array, Tree]:
         """The logits, action values or Gaussian parameters, and the next carry."""
         output, carry = self.network(obs, carry)
-        return (logits if self.head.takes_logits else masked)(output, obs), carry
+        return self._constrain(output, obs), carry
+
+    def _constrain(self, output: Array, obs: Tree) -> Array:
+        """The network's output, plus any reference logits, under any mask."""
+        if self.head.takes_logits and REFERENCE_LOGITS in applied(obs):
+            output = output + obs[REFERENCE_LOGITS]
+        mask = action_mask(obs)
+        return output if mask is None else self.action_space.masked(output, mask)
 
     def _with_epsilon(self, epsilon: float) -> "Policy":
-        if not isinstance(self.action_space, Discrete):
+        if not isinstance(self.head, distributions.DiscreteHead):
             raise InputError("epsilon is for policies with discrete actions.")
         head = exploration.EpsilonLikeliest if self.head.takes_logits else exploration.EpsilonGreedy
         return self.replace(head=head(epsilon=checked("epsilon", epsilon, "float", UNIT)))
 
     def _noise(self, key: Key, shape: tuple[int, ...]) -> Array:
-        return self.head.noise(key, shape, action_count(self.action_space))
+        return self.head.noise(key, shape, self.action_space.outputs)
 
     def _choose(self, output: Array, noise: Array | None) -> Array:
         return self.head.mode(output) if noise is None else self.head.sample(output, noise)
 
     def _to_task(self, action: Array) -> Array:
-        return self.action_space.from_unit(action) if isinstance(self.action_space, Box) else action
+        return self.action_space.from_unit(self.head.emit(action))
 
 
 def typed_key(key: Key) -> Key:

@@ -2,13 +2,15 @@
 
 Noise is drawn apart from its use, so that a rollout can draw all of it in one call. Continuous
 actions have their bounds at -1 and 1 here; the policy maps them to the task's units.
+Training does not use Distrax, whose import would add to every start. Tests hold these to it.
 """
 
 import math
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from jaxrl_course.backends import kernels, random
@@ -43,6 +45,21 @@ class Head(Node):
     def log_prob(self, output: Output, action: Array) -> PerSample:
         raise NotImplementedError
 
+    def entropy(self, output: Output) -> PerSample:
+        raise NotImplementedError
+
+    def kl(self, output: Output, other: Output) -> PerSample:
+        """KL(`output`'s distribution || `other`'s)."""
+        raise NotImplementedError
+
+    def emit(self, action: Array) -> Array:
+        """What the task gets for an action that `sample` or `mode` gave, with bounds at -1, 1."""
+        return action
+
+    def as_distrax(self, distrax: Any, output: Output) -> Any:
+        """The distribution of emitted actions. The module is passed in, being slow to import."""
+        raise NotImplementedError
+
 
 class DiscreteHead(Head):
     def log_probs(self, output: Output) -> Output:
@@ -53,6 +70,9 @@ class DiscreteHead(Head):
 
     def log_prob(self, output: Output, action: Array) -> PerSample:
         return pick(self.log_probs(output), action)
+
+    def as_distrax(self, distrax: Any, output: Output) -> Any:
+        return distrax.Categorical(probs=jnp.exp(self.log_probs(output)))
 
 
 class Categorical(DiscreteHead):
@@ -107,6 +127,10 @@ class Gaussian(Head):
         gap = (jnp.exp(2 * log_std) + (mean - mean2) ** 2) * jnp.exp(-2 * log_std2)
         return (log_std2 - log_std + 0.5 * (gap - 1)).sum(-1)
 
+    def as_distrax(self, distrax: Any, output: Output) -> Any:
+        mean, log_std = self.parameters(output)
+        return distrax.MultivariateNormalDiag(mean, jnp.exp(log_std))
+
 
 class SquashedGaussian(Gaussian):
     """tanh of a normal action."""
@@ -130,6 +154,36 @@ class SquashedGaussian(Gaussian):
     def log_prob(self, output: Output, action: Array) -> PerSample:
         raw = jnp.arctanh(jnp.clip(action, -1 + 1e-6, 1 - 1e-6))
         return super().log_prob(output, raw) - _log_tanh_slope(raw)
+
+    def entropy(self, output: Output) -> PerSample:
+        """The normal's, plus the mean log slope of tanh. That has no closed form: a quadrature."""
+        mean, log_std = self.parameters(output)
+        points, weights = np.polynomial.hermite_e.hermegauss(16)
+        raw = mean[..., None, :] + jnp.exp(log_std)[..., None, :] * points[:, None]
+        return super().entropy(output) + (_log_tanh_slope(raw) * weights / weights.sum()).sum(-1)
+
+    def as_distrax(self, distrax: Any, output: Output) -> Any:
+        normal = super().as_distrax(distrax, output)
+        return distrax.Transformed(normal, distrax.Block(distrax.Tanh(), 1))
+
+
+class LateSquashedGaussian(SquashedGaussian):
+    """The same distribution, but its actions are the values before tanh, until they are emitted.
+
+    A method that scores old actions needs these: near a bound, tanh cannot be undone in 32 bits.
+    """
+
+    def sample(self, output: Output, noise: Array) -> Array:
+        return Gaussian.sample(self, output, noise)
+
+    def mode(self, output: Output) -> Array:
+        return Gaussian.mode(self, output)
+
+    def log_prob(self, output: Output, action: Array) -> PerSample:
+        return Gaussian.log_prob(self, output, action) - _log_tanh_slope(action)
+
+    def emit(self, action: Array) -> Array:
+        return jnp.tanh(action)
 
 
 def _normal_log_prob(z: Array, log_std: Array) -> PerSample:

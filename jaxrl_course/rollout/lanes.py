@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxrl_course.core.trees import cast_like, select
-from jaxrl_course.core.types import UNSHAPED_REWARD, Key, Transition, Tree
+from jaxrl_course.core.types import UNSHAPED_REWARD, Key, Transition, Tree, action_mask
 from jaxrl_course.envs.task import Task, reset_task, step_shapes, step_task
-from jaxrl_course.networks.policy import Policy, action_mask
+from jaxrl_course.networks.policy import Policy
 
 RETURN, LENGTH, NO_VALID_ACTION = "episode_return", "episode_length", "no_valid_action"
 
@@ -59,7 +59,7 @@ def step_lanes(
 
     gains = {**info, RETURN: info.get(UNSHAPED_REWARD, step.reward)}
     if (mask := action_mask(lanes.obs)) is not None:
-        gains[NO_VALID_ACTION] = ~mask.any(-1)
+        gains[NO_VALID_ACTION] = policy.action_space.stuck(mask)
     totals = {name: total + gains[name] for name, total in lanes.totals.items()}
     transition = Transition(
         lanes.obs, action, step.reward, step.terminated, truncated, obs, output, lanes.carry, info

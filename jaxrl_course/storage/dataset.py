@@ -30,7 +30,7 @@ class Dataset(Node):
     """Episodes laid end to end. Make one with `record`, `read_logs` or `Dataset.load`."""
 
     obs: Tree  # [steps, ...]: an array, or a dictionary of them
-    action: Any  # [steps, ...], in the task's units
+    action: Any  # [steps, ...], in the task's units: an array, or a dictionary of them
     reward: Any  # [steps]
     next_obs: Tree  # [steps, ...]
     log_prob: Any  # [steps]: of the action under the behaviour policy; NaN if unknown
@@ -95,7 +95,7 @@ class Dataset(Node):
             arrays |= parts
         if not all(isinstance(x, np.ndarray) for x in arrays.values()):
             raise InputError(
-                "Only observations that are an array, or one dictionary of arrays, can be saved."
+                "Only observations and actions that are an array, or one dictionary of arrays, can be saved."
             )
         with Path(path).open("xb") as file:
             try:
@@ -125,6 +125,10 @@ class Dataset(Node):
         """A task with this data's spaces, for logs with no simulator. Use `eval_episodes=0`."""
         if isinstance(self.obs, dict):
             raise InputError("Dictionary observations need their own task.")
+        if isinstance(self.action, dict) or (
+            self.action.dtype.kind in "iu" and self.action.ndim > 1
+        ):
+            raise InputError("No offline method takes MultiDiscrete or dictionary actions.")
         if self.action.dtype.kind in "iu":
             return Logged(shape=self.obs.shape[1:], actions=int(self.action.max()) + 1)
         low, high = (tuple(x.ravel().tolist()) for x in (self.action.min(0), self.action.max(0)))
@@ -175,7 +179,11 @@ def check_fits(dataset: Dataset, inputs: Inputs, actions: Discrete | Box) -> Non
     if not isinstance(dataset.reward, Tracer):
         with jax.ensure_compile_time_eval():
             inputs.check_indices(inputs.arrays(dataset.obs))
-    fits = dataset.action.shape[1:] == actions.shape and len(dataset.action) > 0
+    fits = (
+        np.shape(dataset.action)[1:] == actions.shape
+        and np.ndim(dataset.action) > 0
+        and len(dataset.action) > 0
+    )
     if fits and isinstance(actions, Discrete) and isinstance(dataset.action, np.ndarray):
         fits = np.isin(dataset.action, range(actions.n)).all()
     if not fits:

@@ -1,6 +1,6 @@
 """What the on-policy actor-critic methods share."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 from jaxtyping import Array, Float
@@ -9,6 +9,7 @@ from jaxrl_course.agents.agent import State
 from jaxrl_course.agents.neural import OnlineAgent
 from jaxrl_course.core.settings import COUNT, NON_NEGATIVE, POSITIVE, UNIT, setting
 from jaxrl_course.core.types import Key, Transition, Tree
+from jaxrl_course.envs.joint_spaces import EVERY_SPACE
 from jaxrl_course.envs.task import Task
 from jaxrl_course.networks.network import Neural
 from jaxrl_course.networks.policy import Policy
@@ -47,6 +48,8 @@ class TwoNetworks(OnlineAgent):
     """Separate networks for a stochastic policy and its state values."""
 
     normalize_rewards: bool = True
+
+    action_spaces: ClassVar[tuple[type, ...]] = EVERY_SPACE
 
     def actor(self, task: Task, params: Tree, state: State) -> Any:
         return self.stochastic(task, params["actor"], state.normalizer)

@@ -1,5 +1,7 @@
 """Group relative policy optimisation (Shao et al., 2024): a policy gradient with no critic."""
 
+from typing import ClassVar
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
@@ -9,6 +11,7 @@ from jaxrl_course.agents.neural import NeuralAgent
 from jaxrl_course.agents.on_policy.actor_critic import clip_range, entropy_coef, epochs
 from jaxrl_course.core.settings import POSITIVE, Rule, one_of, setting
 from jaxrl_course.core.types import FROM_POLICY, Key, Metrics, Tree
+from jaxrl_course.envs.joint_spaces import EVERY_SPACE
 from jaxrl_course.envs.task import Task
 from jaxrl_course.networks.policy import Policy
 from jaxrl_course.ops import adam, losses
@@ -51,6 +54,8 @@ class GRPO(NeuralAgent):
     entropy_coef: float = entropy_coef(0.02)
     learning_rate: float = 3e-3
     max_grad_norm: float | None = 1.0
+
+    action_spaces: ClassVar[tuple[type, ...]] = EVERY_SPACE
 
     def steps_per_iteration(self, task: Task) -> int:
         return self.groups * self.group_size * task.max_steps_in_episode

@@ -25,7 +25,6 @@ from jaxrl_course.core.trees import take
 from jaxrl_course.core.types import COST, REFERENCE_LOGITS, Key, Mean, Metrics, Tree
 from jaxrl_course.envs.task import Task, step_shapes
 from jaxrl_course.networks.modules import Torso
-from jaxrl_course.networks.policy import logits
 from jaxrl_course.ops import losses
 from jaxrl_course.ops.returns import explained_variance, standardize
 from jaxrl_course.rollout.minibatches import check_minibatches, scan_minibatches
@@ -98,7 +97,7 @@ class PPO(ActorCritic):
 
         reward = steps.reward
         if self.kl_coef is not None:
-            reference = logits(jnp.zeros_like(steps.output), steps.obs)
+            reference = policy._constrain(jnp.zeros_like(steps.output), steps.obs)
             log_ratio = log_prob - policy.head.log_prob(reference, steps.action)
             reward -= self.kl_coef * log_ratio
             metrics["reference_kl"] = log_ratio.mean()
@@ -166,7 +165,9 @@ class PPO(ActorCritic):
     def loss(self, task: Task, state: State, params: Tree, sample: Sample) -> tuple[Array, Metrics]:
         actor, critic = self.actor(task, params, state), self.critic(task, params, state)
         actor_carry, critic_carry = take(sample.carries, 0)
-        output = logits(actor.network.unroll(sample.obs, actor_carry, sample.done)[0], sample.obs)
+        output = actor._constrain(
+            actor.network.unroll(sample.obs, actor_carry, sample.done)[0], sample.obs
+        )
         value, _ = critic.unroll(sample.obs, critic_carry, sample.done)
 
         log_ratio = actor.head.log_prob(output, sample.action) - sample.log_prob

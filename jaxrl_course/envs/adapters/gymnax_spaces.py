@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.types import Tree
+from jaxrl_course.envs.joint_spaces import MultiDiscrete, as_action_space
 from jaxrl_course.envs.spaces import Box, Discrete
 
 
@@ -19,13 +20,22 @@ def spaces_of(env: Any, params: Any) -> tuple[Any, ...]:
     except NotImplementedError as error:
         name = type(env).__name__
         raise InputError(f"{name} needs both observation_space and action_space.") from error
+    _check_actions(actions)
+    leaves, structure = jax.tree.flatten(_convert(observations))
+    return structure, tuple(leaves), as_action_space(_convert(actions))
+
+
+def _check_actions(actions: Any) -> None:
+    if isinstance(getattr(actions, "spaces", None), Mapping):
+        for part in actions.spaces.values():
+            _check_actions(part)
     if _is_multi_binary(actions):
-        raise InputError(f"Actions must be one Discrete or one Box, and these are {actions!r}.")
+        raise InputError(
+            f"The actions are {actions!r}. Declare MultiDiscrete([2, 2, ...]) instead."
+        )
     if hasattr(actions, "low") and np.issubdtype(getattr(actions, "dtype", float), np.integer):
         message = f"The actions {actions!r} are treated as continuous, and arrive as floats."
         warnings.warn(message, stacklevel=1)
-    leaves, structure = jax.tree.flatten(_convert(observations))
-    return structure, tuple(leaves), _convert(actions)
 
 
 def _is_multi_binary(space: Any) -> bool:
@@ -37,6 +47,10 @@ def _convert(space: Any) -> Tree:
         if isinstance(space.spaces, Mapping):
             return {name: _convert(part) for name, part in space.spaces.items()}
         return tuple(_convert(part) for part in space.spaces)
+    if hasattr(space, "nvec"):
+        if np.any(getattr(space, "start", 0)) or np.ndim(space.nvec) != 1:
+            raise InputError(f"The space {space!r} must be one row of choices that start at 0.")
+        return MultiDiscrete(space.nvec)
     if _is_multi_binary(space):
         return Box(0, 1, space.shape)
     if hasattr(space, "n"):
@@ -50,4 +64,4 @@ def _convert(space: Any) -> Tree:
         shape = tuple(np.atleast_1d(space.shape).astype(int))
         low, high = (np.squeeze(x) if np.size(x) == 1 else x for x in (space.low, space.high))
         return Box(low, high, shape)
-    raise InputError(f"The space {space!r} is not a Discrete, Box, Dict or Tuple.")
+    raise InputError(f"The space {space!r} is not a Discrete, MultiDiscrete, Box, Dict or Tuple.")
