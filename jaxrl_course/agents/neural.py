@@ -20,12 +20,16 @@ from jaxrl_course.networks.inputs import Inputs, update_normalizer
 from jaxrl_course.networks.modules import ACTIVATIONS, Model, Torso
 from jaxrl_course.networks.network import Network, Neural
 from jaxrl_course.networks.policy import Policy
+from jaxrl_course.networks.user_modules import as_linen
 from jaxrl_course.ops import adam
 from jaxrl_course.ops.exploration import EpsilonGreedy
 from jaxrl_course.rollout.lanes import start_lanes
 from jaxrl_course.rollout.stream import stream
 
-_MODULE = Rule(lambda x: x is None or isinstance(x, nn.Module), "a Flax Linen module")
+_MODULE = Rule(
+    lambda x: x is None or isinstance(x, nn.Module),
+    "a Flax module, or a function of rngs that makes an NNX one",
+)
 
 
 class NeuralAgent(Agent):
@@ -39,6 +43,10 @@ class NeuralAgent(Agent):
     max_grad_norm: float | None = setting(None, "Clip gradients to this global norm.", POSITIVE)
 
     supports_memory: ClassVar[bool] = False
+
+    def __post_init__(self) -> None:
+        vars(self)["network"] = as_linen(self.network)
+        super().__post_init__()
 
     def check(self, task: Task) -> None:
         super().check(task)

@@ -62,6 +62,7 @@ def describe(value: Any, arrays: Arrays) -> Any:
             return {"gymnax": value.id, "settings": settings}
         made_of = [_layer(env) for env in gymnax_step.layers(value.env)]
         return {"user_class": type(value.env).__name__, "settings": settings, _LAYERS: made_of}
+    value = getattr(value, "nnx_source", value)  # As the user gave it, without its wrapper.
     name = getattr(value, "__name__", None) or type(value).__name__
     if isinstance(value, Node) and _our_class(name) is type(value):
         return {"class": name, "settings": each({k: getattr(value, k) for k in value.fields()})}

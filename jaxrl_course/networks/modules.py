@@ -1,6 +1,5 @@
 """The default Flax modules. Each takes a batch: `(obs, carry) -> (output, carry)`."""
 
-import inspect
 import math
 from collections.abc import Callable
 from typing import Any
@@ -13,6 +12,7 @@ from jaxtyping import Array, Float
 from jaxrl_course.backends import random
 from jaxrl_course.backends.kernels import convolve
 from jaxrl_course.core.types import Key, Tree
+from jaxrl_course.networks.user_modules import call_linen
 from jaxrl_course.ops.losses import dueling
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
@@ -126,10 +126,7 @@ class Model(nn.Module):
     def __call__(self, obs: Tree, carry: Tree, action: Array | None = None) -> tuple[Array, Tree]:
         if action is not None and self.mixer is None:
             obs = (obs, action)
-        if _takes_carry(self.torso):
-            x, carry = self.torso(obs, carry)
-        else:
-            x = self.torso(obs)
+        x, carry = call_linen(self.torso, obs, carry)
         x = x.reshape(len(x), -1)
         if action is not None and self.mixer is not None:
             x, _ = self.mixer((x, action), ())
@@ -145,10 +142,3 @@ class Model(nn.Module):
             log_std = _parameter(self, "log_std", nn.initializers.zeros, (size,))
             output = jnp.concatenate([output, jnp.broadcast_to(log_std, (len(x), size))], axis=-1)
         return output, carry
-
-
-def _takes_carry(module: nn.Module) -> bool:
-    names = list(inspect.signature(module.__call__).parameters.items())
-    return len(names) > 1 and (
-        names[1][1].default is inspect.Parameter.empty or names[1][0] == "carry"
-    )

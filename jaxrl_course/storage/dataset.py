@@ -95,7 +95,8 @@ class Dataset(Node):
             arrays |= parts
         if not all(isinstance(x, np.ndarray) for x in arrays.values()):
             raise InputError(
-                "Only observations and actions that are an array, or one dictionary of arrays, can be saved."
+                "Only observations and actions that are an array, or one dictionary of arrays, "
+                "can be saved."
             )
         with Path(path).open("xb") as file:
             try:

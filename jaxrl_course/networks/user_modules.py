@@ -1,0 +1,84 @@
+"""Calling a user's Flax module as the torso, or saying what it must change."""
+
+import inspect
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import flax.errors
+import flax.linen as nn
+
+from jaxrl_course.core.errors import InputError
+from jaxrl_course.core.types import Tree
+
+# The usual names of the argument that switches a module's mode, with its value for evaluation.
+_EVALUATION = {"train": False, "training": False, "is_training": False, "deterministic": True}
+
+DROPOUT_IS_OFF = (
+    "The dropout in network stays off: an agent acts and learns with one and the same function. "
+    "Remove the Dropout layers to silence this."
+)
+NO_RANDOMNESS = (
+    "network may not draw random numbers as it runs. Give each Dropout or attention layer "
+    "deterministic=True, or remove it, and take no rng argument."
+)
+NO_BATCH_NORM = "network may hold only parameters. Replace BatchNorm with LayerNorm."
+
+
+def as_linen(network: Any) -> Any:
+    """An NNX module, or a function that makes one, as a Linen module. Anything else as it is."""
+    if isinstance(network, type) and issubclass(network, nn.Module):
+        raise InputError(f"network must be an object, not a class: pass {network.__name__}().")
+    if isinstance(network, nn.Module) or not callable(network):
+        return network
+    from jaxrl_course.networks.nnx_modules import FromNnx, Source  # NNX is slow to import.
+
+    return FromNnx(Source(network))
+
+
+def call(module: Any, obs: Tree, carry: Tree) -> tuple[Any, Tree]:
+    """`module(obs)` or `module(obs, carry)`, whichever it takes, in its evaluation mode."""
+    _, *others = inspect.signature(module.__call__).parameters.values()
+    mode = {x.name: _EVALUATION[x.name] for x in others if x.name in _EVALUATION}
+    others = [x for x in others if x.name not in mode and x.kind != x.VAR_KEYWORD]
+    needed = [x.name for x in others if x.default is x.empty]
+    if any(name in ("rng", "rngs", "key") for name in needed):
+        raise InputError(NO_RANDOMNESS)
+    takes_carry = bool(others) and others[0].name in ("carry", *needed)
+    if extra := [
+        x.name for x in others[takes_carry:] if x.name in needed and x.kind != x.VAR_POSITIONAL
+    ]:
+        raise InputError(
+            f"network is called as (obs) or (obs, carry), so its argument {extra[0]} needs a default."
+        )
+    if not takes_carry:
+        return module(obs, **mode), carry
+    named = others[0].name == "carry" and others[0].kind != others[0].POSITIONAL_ONLY
+    result = module(obs, carry=carry, **mode) if named else module(obs, carry, **mode)
+    if not isinstance(result, tuple | list) or len(result) != 2:
+        raise InputError(
+            f"network's second argument, {others[0].name}, is taken for a carry, so it must return "
+            "(features, carry). If it is not a carry, give it a default."
+        )
+    return result[0], result[1]
+
+
+def call_linen(module: nn.Module, obs: Tree, carry: Tree) -> tuple[Any, Tree]:
+    try:
+        if not module.is_initializing():
+            return call(module, obs, carry)
+        with nn.intercept_methods(_inspect_layer):
+            return call(module, obs, carry)
+    except flax.errors.InvalidRngError as error:
+        raise InputError(NO_RANDOMNESS) from error
+
+
+def _inspect_layer(method: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+    layer = context.module
+    if isinstance(layer, nn.BatchNorm):
+        raise InputError(NO_BATCH_NORM)
+    if isinstance(layer, nn.Dropout) and layer.rate and context.method_name == "__call__":
+        if not any((layer.deterministic, kwargs.get("deterministic"), *args[1:2])):
+            raise InputError(NO_RANDOMNESS)
+        warnings.warn(DROPOUT_IS_OFF, stacklevel=1)
+    return method(*args, **kwargs)
