@@ -6,13 +6,16 @@ from typing import Any, ClassVar
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import optax
 from jaxtyping import Array, Float
 
 from jaxrl_course.agents.agent import Agent, Clock, State
+from jaxrl_course.agents.optimizers import Given, Optimizer
 from jaxrl_course.agents.reward_scaler import RewardScaler
 from jaxrl_course.backends.random import fan_out
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.settings import FRACTION, POSITIVE, UNIT, Rule, one_of, setting
+from jaxrl_course.core.trees import cast_like
 from jaxrl_course.core.types import Key, Metrics, Scalar, Transition, Tree
 from jaxrl_course.envs.spaces import Discrete
 from jaxrl_course.envs.task import Task, actions_of
@@ -33,12 +36,13 @@ _MODULE = Rule(
 
 
 class NeuralAgent(Agent):
-    """An agent that builds networks and trains them with Adam."""
+    """An agent that builds networks and trains them by gradient descent."""
 
     hidden: tuple[int, ...] = setting((64, 64), "Sizes of the hidden layers.", POSITIVE)
     activation: str = setting("tanh", "Of the hidden layers.", one_of(*ACTIVATIONS))
     network: Any = setting(None, "Your own Flax module, as the torso.", _MODULE, static=True)
-    learning_rate: float = setting(1e-3, "Adam's step size.", POSITIVE)
+    optimizer: Given = setting(None, "One of Optax's, such as adamw; None is Adam.", static=True)
+    learning_rate: float = setting(1e-3, "The optimiser's step size.", POSITIVE)
     anneal_learning_rate: bool = setting(True, "Lower the step size linearly to 0.")
     max_grad_norm: float | None = setting(None, "Clip gradients to this global norm.", POSITIVE)
 
@@ -47,6 +51,8 @@ class NeuralAgent(Agent):
     def __post_init__(self) -> None:
         vars(self)["network"] = as_linen(self.network)
         super().__post_init__()
+        if self.optimizer is not None:
+            Optimizer(self.optimizer).check()
 
     def check(self, task: Task) -> None:
         super().check(task)
@@ -88,13 +94,35 @@ class NeuralAgent(Agent):
     def step_size(self, clock: Clock) -> Scalar:
         return self.learning_rate * (1 - clock.progress if self.anneal_learning_rate else 1.0)
 
+    def optimizer_state(self, params: Tree) -> Tree:
+        """The optimiser's state before its first step."""
+        if self.optimizer is None:
+            return adam.init(params)
+        return Optimizer(self.optimizer).transformation(self.learning_rate).init(params)
+
     def descend(
         self, loss: Callable[[Tree], tuple[Array, Any]], params: Tree, moments: Tree, clock: Clock
     ) -> tuple[Tree, Tree, Any]:
-        """One Adam step on `loss`. Returns the parameters, Adam's state and the loss's extras."""
-        gradient, extras = jax.grad(loss, has_aux=True)(params)
-        rate = self.step_size(clock)
-        return *adam.descend(params, moments, gradient, rate, self.max_grad_norm), extras
+        """One step down `loss`. Returns the parameters, the optimiser's state and the extras."""
+        (value, extras), raw = jax.value_and_grad(loss, has_aux=True)(params)
+        optimizer = Optimizer(self.optimizer)
+        gradient = raw if optimizer.finished else self._clipped(raw)
+        if self.optimizer is None:
+            return *adam.descend(params, moments, gradient, self.step_size(clock)), extras
+
+        for_line_searches = {"value": value, "grad": raw, "value_fn": lambda x: loss(x)[0]}
+        transformation = optimizer.transformation(self.learning_rate)
+        change, after = transformation.update(gradient, moments, params, **for_line_searches)
+        annealing = 1.0 if optimizer.finished else self.step_size(clock) / self.learning_rate
+        moved = optax.tree.add_scale(params, annealing, change)
+        return *cast_like((moved, after), (params, jax.tree.map(jnp.asarray, moments))), extras
+
+    def _clipped(self, gradient: Tree) -> Tree:
+        if self.max_grad_norm is None:
+            return gradient
+        if getattr(self, "clip_separately", False):  # a setting of agents with several networks
+            return {name: adam.clip(part, self.max_grad_norm) for name, part in gradient.items()}
+        return adam.clip(gradient, self.max_grad_norm)
 
 
 def gamma() -> Any:
@@ -119,8 +147,8 @@ class OnlineAgent(NeuralAgent):
     reward_scale: float = reward_scale()
 
     def start(self, task: Task, params: Tree, key: Key, **fields: Any) -> State:
-        """The first state: `params` with Adam's state, fresh lanes and empty statistics."""
-        state = State(params, adam.init(params))._replace(**fields)
+        """The first state: `params` with the optimiser's, fresh lanes and empty statistics."""
+        state = State(params, self.optimizer_state(params))._replace(**fields)
         if self.normalize_observations:
             state = state._replace(normalizer=Inputs.of(task.observation_space).new_normalizer())
         if self.normalize_rewards:

@@ -12,6 +12,8 @@ import jax
 import numpy as np
 
 from jaxrl_course.agents.agent import Agent
+from jaxrl_course.agents.neural import NeuralAgent
+from jaxrl_course.agents.optimizers import REPLACED_SETTINGS, NotPassedIn, Optimizer
 from jaxrl_course.catalog import presets, registry
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.settings import NON_NEGATIVE, POSITIVE, Rule, checked, unknown
@@ -20,6 +22,7 @@ from jaxrl_course.envs.task import Task
 from jaxrl_course.experiment.loop import Budget
 
 SEED = Rule(lambda seed: 0 <= seed < 2**32, "between 0 and 2**32 - 1")
+_REPLACED = [("agent", name) for name in REPLACED_SETTINGS]
 
 
 class Variant(NamedTuple):
@@ -90,6 +93,26 @@ class Experiment:
             )
         return variants
 
+    def swept(self, name: str) -> list[Any]:
+        """The values of a swept setting, with optimisers marked as such."""
+        if isinstance(self.agent, NeuralAgent) and self._owner(name) == ("agent", "optimizer"):
+            return [x if x is None else Optimizer(x) for x in self.sweep[name]]
+        return self.sweep[name]
+
+    @functools.cached_property
+    def labels(self) -> list[dict[str, Any]]:
+        """Each variant's swept values as a table shows them."""
+        columns = [list(itertools.starmap(_label, enumerate(self.swept(x), 1))) for x in self.sweep]
+        return [dict(zip(self.sweep, point, strict=True)) for point in itertools.product(*columns)]
+
+    @property
+    def missing_optimizers(self) -> list[NotPassedIn]:
+        found = [getattr(self.agent, "optimizer", None), *itertools.chain(*self.sweep.values())]
+        return [x for x in found if isinstance(x, NotPassedIn)]
+
+    def label(self, run: int) -> dict[str, Any]:
+        return self.labels[run // len(self.seeds)]
+
     def variant(self, run: int) -> Variant:
         return self.variants[run // len(self.seeds)]
 
@@ -116,6 +139,16 @@ class Experiment:
 
     def check(self) -> None:
         """Raise ValueError if any variant cannot be trained."""
+        for missing in self.missing_optimizers:
+            missing.update()
+        idle = [name for name in self.sweep if self._owner(name) in _REPLACED]
+        if idle and all(
+            Optimizer(getattr(x.agent, "optimizer", None)).finished for x in self.variants
+        ):
+            raise InputError(
+                f"Sweeping {idle[0]} would change nothing: a finished optimizer is used as given. "
+                "Pass a function of the learning rate, such as optimizer=optax.adamw."
+            )
         for runs in self.groups:
             _, agent, task = self.variant(runs[0])
             check_shapes(task)
@@ -160,6 +193,16 @@ def _sweep(sweep: Any) -> dict[str, list[Any]]:
     return lists
 
 
+def _label(place: int, value: Any) -> Any:
+    """A user's optimiser has no name that lasts, so it goes by its place in the sweep."""
+    if isinstance(value, Optimizer) and (named := value.by_name):
+        keywords = ", ".join(f"{name}={x}" for name, x in named[1].items())
+        return f"{named[0]}({keywords})" if keywords else named[0]
+    return f"own {place}" if isinstance(value, Optimizer) else value
+
+
 def _plain(value: Any) -> Any:
+    if Optimizer(value).finished:  # It is a named tuple.
+        return value
     value = value.tolist() if hasattr(value, "tolist") else value
     return tuple(map(_plain, value)) if isinstance(value, list | tuple) else value

@@ -10,12 +10,16 @@ import jax
 import numpy as np
 
 import jaxrl_course
+from jaxrl_course.agents.neural import NeuralAgent
+from jaxrl_course.agents.optimizers import Optimizer
 from jaxrl_course.catalog import registry
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.pytree import Node
 from jaxrl_course.envs.adapters import gymnax_step, gymnax_task
 from jaxrl_course.envs.adapters.gymnax_task import GymnaxTask
+from jaxrl_course.experiment.describe_optimizer import OWN, describe_optimizer, rebuild_optimizer
 from jaxrl_course.storage.checkpoint import Arrays, key_as_data
+from jaxrl_course.storage.migrations import added_settings
 
 _MOST_INLINE = 32
 _LAYERS = "layers"
@@ -42,6 +46,8 @@ def describe(value: Any, arrays: Arrays) -> Any:
 
     if value is None or isinstance(value, bool | int | float | str):
         return value
+    if isinstance(value, Optimizer):
+        return describe_optimizer(value)
     if isinstance(value, np.ndarray | np.generic | jax.Array):
         array = np.asarray(key_as_data(value))
         if array.ndim == 0:
@@ -64,11 +70,12 @@ def describe(value: Any, arrays: Arrays) -> Any:
         return {"user_class": type(value.env).__name__, "settings": settings, _LAYERS: made_of}
     value = getattr(value, "nnx_source", value)  # As the user gave it, without its wrapper.
     name = getattr(value, "__name__", None) or type(value).__name__
-    if isinstance(value, Node) and _our_class(name) is type(value):
-        return {"class": name, "settings": each({k: getattr(value, k) for k in value.fields()})}
     fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
-    own = [field.name for field in fields if field.name != "parent"]
-    return {"user_class": name, "settings": each({k: getattr(value, k, None) for k in own})}
+    settings = {x.name: getattr(value, x.name, None) for x in fields if x.name != "parent"}
+    if isinstance(value, NeuralAgent) and value.optimizer is not None:
+        settings["optimizer"] = Optimizer(value.optimizer)
+    ours = isinstance(value, Node) and _our_class(name) is type(value)
+    return {"class" if ours else "user_class": name, "settings": each(settings)}
 
 
 def _layer(env: Any) -> dict[str, Any]:
@@ -90,7 +97,7 @@ def _layer_differences(stored: list[Any], given: list[Any], path: str) -> Iterat
         yield f"{path} is {names[0]} in the folder and {names[1]} here"
         return
     for old, new in zip(stored, given, strict=True):
-        # Another version of gymnax may keep other attributes, so compare those in both.
+        # Another version of the library may keep other attributes, so compare those in both.
         for name in sorted(old["holds"].keys() & new["holds"].keys()):
             yield from differences(old["holds"][name], new["holds"][name], f"{path}.{name}")
 
@@ -107,7 +114,9 @@ def rebuild(data: Any, arrays: Mapping[str, np.ndarray], given: list[Any]) -> An
         return data
     for candidate in given:
         if not any(differences(data, describe(candidate, {}))):
-            return candidate
+            return candidate.given if isinstance(candidate, Optimizer) else candidate
+    if OWN in data or "optax" in data:
+        return rebuild_optimizer(data)
     if "values" in data:
         return np.array(data["values"], data["dtype"])
     if "array" in data:
@@ -127,24 +136,38 @@ def differences(stored: Any, given: Any, path: str = "") -> Iterator[str]:
     """A phrase for each way in which two descriptions differ."""
     if stored == given or json.dumps(stored) == json.dumps(given):  # The second is for NaN.
         return
+    if path.endswith(".optimizer") and '"user_class"' in json.dumps(stored):
+        return  # In format 1, a user's agent with a setting of this name stored no more than names.
     if not (isinstance(stored, dict) and isinstance(given, dict)) or _kind(stored) != _kind(given):
         yield f"{path} is {_brief(stored)} in the folder and {_brief(given)} here"
         return
     if _LAYERS in stored and _LAYERS in given:  # Format 1 did not record them.
         yield from _layer_differences(stored[_LAYERS], given[_LAYERS], path)
+    if OWN in stored:
+        return
     inner = next((key for key in ("settings", "items") if key in stored and key in given), None)
     if inner:
         known = _our_class(stored.get("class", ""))
-        fields = known.fields().values() if known else ()
         # A setting added since the folder was written had its default then.
-        defaults = {f.name: describe(f.default, {}) for f in fields if f.name not in stored[inner]}
+        defaults = (
+            {
+                x.name: describe(x.default, {})
+                for x in known.fields().values()
+                if x.name not in stored[inner]
+            }
+            if known
+            else {}
+        )
+        if "user_class" in stored:  # It may be a subclass of one of ours.
+            defaults = {name: x for name, x in added_settings().items() if name in given[inner]}
         stored, given = {**defaults, **stored[inner]}, given[inner]
     for name in {**stored, **given}:
         yield from differences(stored.get(name), given.get(name), f"{path}.{name}".lstrip("."))
 
 
 def _kind(data: dict[str, Any]) -> Any:
-    return data.get("class") or data.get("user_class") or data.get("gymnax") or data.get("array")
+    keys = ("class", "user_class", "gymnax", "array", "optax", OWN)
+    return next((data[key] for key in keys if key in data), None)
 
 
 def _brief(data: Any) -> str:

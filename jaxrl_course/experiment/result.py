@@ -153,7 +153,7 @@ class Result:
 
         episodes, rows = checked("episodes", episodes, "int", POSITIVE), []
         for run in sorted(run for outcome in self._outcomes for run in outcome.runs):
-            values, agent, task = self._experiment.variant(run)
+            values, (_, agent, task) = self._experiment.label(run), self._experiment.variant(run)
             state = self._acting_state(run)
             means = _evaluate(agent, task, self._key(run), state, episodes=episodes)
             scores = {name: np.nan if self.diverged[run] else float(x) for name, x in means.items()}
@@ -206,8 +206,8 @@ class Result:
         )
 
     def _by_setting(self) -> list[tuple[dict[str, Any], slice]]:
-        count, variants = len(self._experiment.seeds), self._experiment.variants
-        return [(x.values, slice(i * count, (i + 1) * count)) for i, x in enumerate(variants)]
+        count, labels = len(self._experiment.seeds), self._experiment.labels
+        return [(x, slice(i * count, (i + 1) * count)) for i, x in enumerate(labels)]
 
     def _gather(self, values: Any, missing: Any = np.nan) -> np.ndarray:
         column = np.full(self._experiment.size, missing)

@@ -120,14 +120,15 @@ def resume(
     agent: Any = None,
     task: Any = None,
     network: Any = None,
+    optimizer: Any = None,
     **options: Any,
 ) -> Result:
     """Finish the experiment in a run folder.
 
-    `agent`, `task` and `network` are as for `load`. `options` are those of `run` that cannot
-    change the results: `checkpoint_seconds`, `callback`, `progress` and `memory_limit`.
+    `agent`, `task`, `network` and `optimizer` are as for `load`. `options` are those of `run` that
+    cannot change the results: `checkpoint_seconds`, `callback`, `progress` and `memory_limit`.
     """
-    stored = stored_experiment(Folder(directory), agent, task, network)
+    stored = stored_experiment(Folder(directory), agent, task, network, optimizer)
     return run(
         stored.agent,
         stored.task,
@@ -142,14 +143,20 @@ def resume(
 
 
 def load(
-    directory: Directory, *, agent: Any = None, task: Any = None, network: Any = None
+    directory: Directory,
+    *,
+    agent: Any = None,
+    task: Any = None,
+    network: Any = None,
+    optimizer: Any = None,
 ) -> Result:
     """The `Result` in a run folder, finished or not.
 
-    A folder stores no code, so pass in again any `agent`, `task` or `network` of your own.
+    A folder stores no code, so pass in again any `agent`, `task` or `network` of your own. Your
+    own `optimizer`, or a list of those swept, is needed only to resume or to read its state.
     """
     folder = Folder(directory)
-    experiment, outcomes = stored_experiment(folder, agent, task, network), []
+    experiment, outcomes = stored_experiment(folder, agent, task, network, optimizer), []
     for wave in range(len(folder.manifest["waves"])):
         if saved := stored_outcome(folder, wave, experiment):
             outcomes.append(saved[0])

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from jaxrl_course.agents.optimizers import NotPassedIn, Optimizer
 from jaxrl_course.catalog import registry
 from jaxrl_course.catalog.presets import earlier_presets
 from jaxrl_course.core.errors import InputError
@@ -18,19 +19,27 @@ from jaxrl_course.storage.checkpoint import Arrays
 from jaxrl_course.storage.folder import IDENTITY, INPUTS, MANIFEST, Folder
 
 
-def stored_experiment(folder: Folder, agent: Any, task: Any, network: Any) -> Experiment:
+def stored_experiment(
+    folder: Folder, agent: Any, task: Any, network: Any, optimizer: Any
+) -> Experiment:
     """The other arguments supply what was the user's own code."""
     manifest, arrays = folder.read(), {}
     given = {"agent": agent, "task": task and registry.make(task), "network": network}
-    objects = [x for x in given.values() if x is not None]
+    listed = optimizer if isinstance(optimizer, list) else [optimizer]
+    optimizers = [Optimizer(x) for x in listed if x is not None]
+    objects = [x for x in (*given.values(), *optimizers) if x is not None]
     if '"array"' in json.dumps(manifest) and (folder.path / INPUTS).exists():
         arrays = npz.read(folder.path / INPUTS, "the inputs of a run")
     try:
-        return Experiment.of(*(rebuild(manifest[name], arrays, objects) for name in IDENTITY))
+        found = Experiment.of(*(rebuild(manifest[name], arrays, objects) for name in IDENTITY))
     except NotStored as error:
         raise _not_stored(folder, error.args[0], given) from None
     except (KeyError, TypeError) as error:
         raise InputError(f"{folder.path} has a damaged {MANIFEST} or {INPUTS}: {error}.") from error
+    if optimizers and (missing := found.missing_optimizers):
+        changes = differences(missing[0].description, describe(optimizers[0], {}), "optimizer")
+        raise InputError(f"{folder.path} was trained with another optimizer: {'; '.join(changes)}.")
+    return found
 
 
 def _not_stored(folder: Folder, data: dict[str, Any], given: dict[str, Any]) -> InputError:
@@ -58,7 +67,10 @@ def stored_outcome(
     _, agent, task = experiment.variant(runs[0])
     arrays = migrations.upgrade_arrays(arrays, version, agent, task)
     replay = checkpoint.under("state.replay", arrays)
-    rest = {name: x for name, x in arrays.items() if name not in replay}
+    left_out = replay
+    if isinstance(getattr(agent, "optimizer", None), NotPassedIn):
+        left_out = replay | checkpoint.under("state.optimizer", arrays)
+    rest = {name: x for name, x in arrays.items() if name not in left_out}
     outcome = Outcome(experiment, runs, iteration, rest)
     if '"user_class"' in json.dumps([folder.manifest[k] for k in ("agent", "task", "sweep")]):
         outcome.acting_state(0)  # Raises if the user's code has changed under the same name.
@@ -84,7 +96,9 @@ def claim(folder: Folder, experiment: Experiment, waves: Sequence[Sequence[int]]
     """Lock the folder, and start `experiment` in it or confirm that it holds the same one."""
     with folder.locked():
         arrays: Arrays = {}
-        identity = {name: describe(getattr(experiment, name), arrays) for name in IDENTITY}
+        parts = {name: getattr(experiment, name) for name in IDENTITY}
+        parts["sweep"] = {name: experiment.swept(name) for name in experiment.sweep}
+        identity = {name: describe(part, arrays) for name, part in parts.items()}
         if folder.begun:
             _confirm(folder, identity)
         else:

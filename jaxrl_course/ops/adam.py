@@ -1,4 +1,4 @@
-"""Adam with clipping by the global norm, where every number may be traced."""
+"""Adam, and clipping by the global norm, where every number may be traced."""
 
 import jax
 import optax
@@ -18,10 +18,8 @@ def clip(gradient: Tree, max_norm: Scalar) -> Tree:
 
 
 def descend(
-    params: Tree, moments: Tree, gradient: Tree, learning_rate: Scalar, max_norm: Scalar | None
+    params: Tree, moments: Tree, gradient: Tree, learning_rate: Scalar
 ) -> tuple[Tree, Tree]:
     """One step downhill. Returns the new parameters and Adam's new state."""
-    if max_norm is not None:
-        gradient = clip(gradient, max_norm)
     direction, moments = _ADAM.update(gradient, moments)
     return optax.tree.add_scale(params, -learning_rate, direction), moments  # pyright: ignore[reportOperatorIssue]

@@ -1,7 +1,8 @@
 """The one table of what has changed in stored runs, and the functions that apply it.
 
-To rename a class, or to move or add a leaf of an agent's `State`, add to the newest row. If that
-row's format has been released, start a new row. Never give a retired class name to another class.
+To rename a class, add a setting, or move or add a leaf of an agent's `State`, add to the newest
+row. If that row's format has been released, start a new row. Never give a retired class name to
+another class.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -22,6 +23,8 @@ class Migration(NamedTuple):
     classes: Mapping[str, str] = {}  # old name -> new name
     # (the agent's class or a base, by today's name; a path) -> the new path of all that is under it
     leaves: Mapping[tuple[str, str], str] = {}
+    # a setting that agents have gained -> its stored form when it changes nothing
+    settings: Mapping[str, Any] = {}
     # Each returns the arrays to add or replace. The first axis of every array is over runs.
     conversions: Sequence[Callable[[Arrays, Node, Task], Arrays]] = ()
 
@@ -54,6 +57,10 @@ MIGRATIONS: dict[int, Migration] = {
     1: Migration(conversions=[_scale_partly_bounded_actions, _give_the_cost_its_own_scaler]),
 }
 FORMAT_VERSION = max(MIGRATIONS) + 1
+
+
+def added_settings() -> dict[str, Any]:
+    return {name: x for row in MIGRATIONS.values() for name, x in row.settings.items()}
 
 
 def upgrade_description(data: Any) -> Any:

@@ -15,7 +15,7 @@ from jaxrl_course.core.types import Key, Metrics, Tree
 from jaxrl_course.envs.spaces import Box
 from jaxrl_course.envs.task import Task
 from jaxrl_course.networks.policy import Policy
-from jaxrl_course.ops import adam, exploration
+from jaxrl_course.ops import exploration
 from jaxrl_course.ops.losses import polyak
 from jaxrl_course.ops.returns import td_target
 from jaxrl_course.rollout.replay import Batch
@@ -49,7 +49,7 @@ class TD3(OffPolicy):
             "actor": self.build(task, outputs=task.action_space.size, gain=0.01).init(actor_key),
             "critics": init_critics(self, task, critic_key, self.critics),
         }
-        moments = {name: adam.init(part) for name, part in params.items()}
+        moments = {name: self.optimizer_state(part) for name, part in params.items()}
         waiting = jnp.zeros((), jnp.int32)  # critic updates since the actor's last
         state = self.start(task, params, lane_key, optimizer=moments, target=params, extra=waiting)
         return self.with_replay(task, state)

@@ -19,7 +19,6 @@ from jaxrl_course.envs.spaces import Box
 from jaxrl_course.envs.task import Task
 from jaxrl_course.networks.inputs import Inputs, update_normalizer
 from jaxrl_course.networks.policy import Policy, masked
-from jaxrl_course.ops import adam
 from jaxrl_course.ops.losses import masked_mean, polyak
 from jaxrl_course.ops.returns import td_target
 from jaxrl_course.rollout.replay import Batch
@@ -66,7 +65,7 @@ class BC(NeuralAgent):
         if self.normalize_observations:
             empty = Inputs.of(task.observation_space).new_normalizer()
             normalizer = update_normalizer(empty, self.dataset.obs)
-        return State(params, adam.init(params), normalizer=normalizer)
+        return State(params, self.optimizer_state(params), normalizer=normalizer)
 
     def draw(self, task: Task, state: State, key: Key) -> tuple[Batch, Array]:
         """A batch, whose `weight` is the provenance mask, and its rows in the dataset."""

@@ -16,7 +16,6 @@ from jaxrl_course.core.types import REFERENCE_LOGITS, Key, Metrics, Tree
 from jaxrl_course.envs.task import Task
 from jaxrl_course.envs.tokens import Sequences, Tokens
 from jaxrl_course.networks.policy import Policy
-from jaxrl_course.ops import adam
 from jaxrl_course.ops.distributions import Categorical
 
 
@@ -61,7 +60,7 @@ class DPO(NeuralAgent):
         network_key, pair_key = jax.random.split(key)
         params = self.stochastic(task).network.init(network_key)
         drawn = draw_comparisons(task, pair_key, self.pairs) if self.chosen is None else None
-        return State(params, adam.init(params), replay=drawn)
+        return State(params, self.optimizer_state(params), replay=drawn)
 
     def step(self, task: Any, state: State, key: Key, clock: Clock) -> tuple[State, Metrics]:
         sides = state.replay or (self.chosen, self.rejected)

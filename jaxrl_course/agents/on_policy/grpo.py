@@ -14,7 +14,7 @@ from jaxrl_course.core.types import FROM_POLICY, Key, Metrics, Tree
 from jaxrl_course.envs.joint_spaces import EVERY_SPACE
 from jaxrl_course.envs.task import Task
 from jaxrl_course.networks.policy import Policy
-from jaxrl_course.ops import adam, losses
+from jaxrl_course.ops import losses
 from jaxrl_course.ops.returns import standardize
 from jaxrl_course.rollout.budget import spend
 from jaxrl_course.rollout.episodes import Episodes, play_new
@@ -65,7 +65,7 @@ class GRPO(NeuralAgent):
 
     def init(self, task: Task, key: Key) -> State:
         params = self.stochastic(task).network.init(key)
-        return State(params, adam.init(params), surplus=jnp.zeros((), jnp.int32))
+        return State(params, self.optimizer_state(params), surplus=jnp.zeros((), jnp.int32))
 
     def step(self, task: Task, state: State, key: Key, clock: Clock) -> tuple[State, Metrics]:
         def learn(state: State, key: Key) -> tuple[State, Episodes, Metrics]:

@@ -17,7 +17,6 @@ from jaxrl_course.agents.on_policy.actor_critic import (
 from jaxrl_course.core.settings import COUNT, POSITIVE, setting
 from jaxrl_course.core.types import Key, Metrics, Transition, Tree
 from jaxrl_course.envs.task import Task
-from jaxrl_course.ops import adam
 from jaxrl_course.ops.returns import explained_variance, standardize
 from jaxrl_course.rollout.minibatches import check_minibatches, scan_minibatches
 
@@ -41,7 +40,7 @@ class TRPO(ActorCritic):
 
     def init(self, task: Task, key: Key) -> State:
         state = super().init(task, key)
-        return state._replace(optimizer=adam.init(state.params["critic"]))
+        return state._replace(optimizer=self.optimizer_state(state.params["critic"]))
 
     def step(self, task: Task, state: State, key: Key, clock: Clock) -> tuple[State, Metrics]:
         rollout_key, shuffle_key = jax.random.split(key)
