@@ -82,6 +82,11 @@ class Optimizer:
 class NotPassedIn:
     """Stands for a user's optimiser in a loaded folder. Its runs can act, but not train."""
 
+    ADVICE = (
+        "This was trained with your own optimizer, and a folder stores no code. Pass it in again, "
+        "in Python: rl.resume(directory, optimizer=...)."
+    )
+
     def __init__(self, description: dict[str, Any]) -> None:
         self.description = description
 
@@ -92,7 +97,4 @@ class NotPassedIn:
         return None
 
     def update(self, *_: Any, **__: Any) -> NoReturn:
-        raise InputError(
-            "This was trained with your own optimizer, and a folder stores no code. Pass it in "
-            "again, in Python: rl.resume(directory, optimizer=...)."
-        )
+        raise InputError(self.ADVICE)

@@ -105,11 +105,6 @@ class Experiment:
         columns = [list(itertools.starmap(_label, enumerate(self.swept(x), 1))) for x in self.sweep]
         return [dict(zip(self.sweep, point, strict=True)) for point in itertools.product(*columns)]
 
-    @property
-    def missing_optimizers(self) -> list[NotPassedIn]:
-        found = [getattr(self.agent, "optimizer", None), *itertools.chain(*self.sweep.values())]
-        return [x for x in found if isinstance(x, NotPassedIn)]
-
     def label(self, run: int) -> dict[str, Any]:
         return self.labels[run // len(self.seeds)]
 
@@ -139,21 +134,23 @@ class Experiment:
 
     def check(self) -> None:
         """Raise ValueError if any variant cannot be trained."""
-        for missing in self.missing_optimizers:
-            missing.update()
-        idle = [name for name in self.sweep if self._owner(name) in _REPLACED]
-        if idle and all(
-            Optimizer(getattr(x.agent, "optimizer", None)).finished for x in self.variants
-        ):
-            raise InputError(
-                f"Sweeping {idle[0]} would change nothing: a finished optimizer is used as given. "
-                "Pass a function of the learning rate, such as optimizer=optax.adamw."
-            )
+        self._check_optimizers()
         for runs in self.groups:
             _, agent, task = self.variant(runs[0])
             check_shapes(task)
             agent.check(task)
             self.budget(runs[0])
+
+    def _check_optimizers(self) -> None:
+        optimizers = [getattr(variant.agent, "optimizer", None) for variant in self.variants]
+        if any(isinstance(x, NotPassedIn) for x in optimizers):
+            raise InputError(NotPassedIn.ADVICE)
+        idle = [name for name in self.sweep if self._owner(name) in _REPLACED]
+        if idle and all(Optimizer(x).finished for x in optimizers):
+            raise InputError(
+                f"Sweeping {idle[0]} would change nothing: a finished optimizer is used as given. "
+                "Pass a function of the learning rate, such as optimizer=optax.adamw."
+            )
 
     def _owner(self, name: str) -> tuple[str, str]:
         """A name is the agent's if it has such a setting; `task.NAME` says otherwise."""
@@ -194,11 +191,12 @@ def _sweep(sweep: Any) -> dict[str, list[Any]]:
 
 
 def _label(place: int, value: Any) -> Any:
-    """A user's optimiser has no name that lasts, so it goes by its place in the sweep."""
+    """A user's optimiser or NNX module has no name that lasts, so it goes by its place in the sweep."""
     if isinstance(value, Optimizer) and (named := value.by_name):
         keywords = ", ".join(f"{name}={x}" for name, x in named[1].items())
         return f"{named[0]}({keywords})" if keywords else named[0]
-    return f"own {place}" if isinstance(value, Optimizer) else value
+    is_nnx = any(cls.__module__.startswith("flax.nnx") for cls in type(value).__mro__)
+    return f"own {place}" if isinstance(value, Optimizer) or is_nnx else value
 
 
 def _plain(value: Any) -> Any:

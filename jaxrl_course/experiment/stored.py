@@ -36,10 +36,17 @@ def stored_experiment(
         raise _not_stored(folder, error.args[0], given) from None
     except (KeyError, TypeError) as error:
         raise InputError(f"{folder.path} has a damaged {MANIFEST} or {INPUTS}: {error}.") from error
-    if optimizers and (missing := found.missing_optimizers):
-        changes = differences(missing[0].description, describe(optimizers[0], {}), "optimizer")
-        raise InputError(f"{folder.path} was trained with another optimizer: {'; '.join(changes)}.")
+    for optimizer in optimizers:
+        _check_trained_with(folder, found, optimizer)
     return found
+
+
+def _check_trained_with(folder: Folder, experiment: Experiment, optimizer: Optimizer) -> None:
+    used = [getattr(variant.agent, "optimizer", None) for variant in experiment.variants]
+    stored, given = [describe(x and Optimizer(x), {}) for x in used], describe(optimizer, {})
+    changes = min((list(differences(x, given, "optimizer")) for x in stored), key=len)
+    if changes:
+        raise InputError(f"{folder.path} was trained with another optimizer: {'; '.join(changes)}.")
 
 
 def _not_stored(folder: Folder, data: dict[str, Any], given: dict[str, Any]) -> InputError:

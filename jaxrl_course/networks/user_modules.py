@@ -49,7 +49,7 @@ def call(module: Any, obs: Tree, carry: Tree) -> tuple[Any, Tree]:
         x.name for x in others[takes_carry:] if x.name in needed and x.kind != x.VAR_POSITIONAL
     ]:
         raise InputError(
-            f"network is called as (obs) or (obs, carry), so its argument {extra[0]} needs a default."
+            f"network is called as (obs) or (obs, carry), so {extra[0]} needs a default."
         )
     if not takes_carry:
         return module(obs, **mode), carry

@@ -172,11 +172,14 @@ def test_spaces_are_honoured_or_refused_by_name():
         ({"action_space": shifted}, "start=-1"),
         ({"observation_space": shifted}, "start=-1"),
         ({"action_space": bits}, "MultiBinary"),
-        ({"action_space": gymnasium.spaces.MultiDiscrete([2, 3])}, "MultiDiscrete"),
+        ({"action_space": gymnasium.spaces.MultiDiscrete([2, 3], start=[0, 1])}, "start at 0"),
+        ({"action_space": gymnasium.spaces.Dict(a=bits)}, "MultiBinary"),
     ):
         with pytest.raises(ValueError, match=message):
             rl.make(declaring(**declared))
     assert rl.make(declaring(observation_space=bits)).observation_space == rl.Box(0, 1, (3,))
+    joint = gymnasium.spaces.Dict(a=gymnasium.spaces.MultiDiscrete([2, 3]))
+    assert rl.make(declaring(action_space=joint)).action_space == {"a": rl.MultiDiscrete([2, 3])}
     with pytest.warns(UserWarning, match="treated as continuous"):
         rl.make(declaring(action_space=spaces.Box(0, 5, (1,), jnp.int32)))
 
