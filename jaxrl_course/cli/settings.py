@@ -50,8 +50,8 @@ def add_flags(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
         if "Any" in kind:
             continue  # Objects, such as a network, can only be given in Python.
         text = f"{field.metadata.get('help', '')} Without a preset: {getattr(agent, key)}."
-        extra = {"bool": {"nargs": "?", "const": True}, "tuple[int, ...]": {"nargs": "*"}}.get(
-            kind, {}
+        extra = {"bool": {"nargs": "?", "const": True}, "tuple": {"nargs": "*"}}.get(
+            kind.partition("[")[0], {}
         )
         group.add_argument(f"--{flag}", type=value, metavar="X", help=text, **options, **extra)
         if kind == "bool":

@@ -27,6 +27,9 @@ UNIT = Rule(lambda x: 0 <= x <= 1, "between 0 and 1")
 FRACTION = Rule(lambda x: 0 < x <= 1, "greater than 0 and at most 1")
 INT32 = Rule(lambda x: -(2**31) <= x < 2**31, "below 2**31 in size")
 COUNT = Rule(lambda x: 0 < x < 2**31, "greater than 0 and below 2**31")  # JAX counts in 32 bits.
+NAMES = Rule(
+    lambda x: isinstance(x, tuple) and all(isinstance(k, str) for k in x), "a list of names"
+)
 
 
 def one_of(*choices: str) -> Rule:
@@ -64,6 +67,8 @@ def checked(name: str, value: Any, kind: str, rule: Rule | None = None) -> Any:
         if not isinstance(value, list | tuple):
             raise InputError(f"{name} must be a tuple of whole numbers, got {value!r}.")
         return tuple(checked(name, item, "int", rule) for item in value)
+    if rule is NAMES and isinstance(value, str | list):  # One name is a list of one.
+        value = (value,) if isinstance(value, str) else tuple(value)
     if kind in ("float", "int", "bool", "str"):
         if isinstance(value, np.generic | np.ndarray | jax.Array) and value.ndim == 0:
             value = value.item()

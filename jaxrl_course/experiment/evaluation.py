@@ -27,7 +27,8 @@ def checked_play(policy: Policy, task: Any, episodes: int, seed: int) -> tuple[T
     task = registry.make(task)
     check_shapes(task)
     check_indices(task)
-    ours, theirs = policy.network.inputs, Inputs.of(task.observation_space)
+    ours = policy.network.inputs
+    theirs = Inputs.of(ours.visible(task.observation_space))
     ours.batch_shape(theirs.example())
     for known, shown in zip(ours.spaces, theirs.spaces, strict=True):
         if (

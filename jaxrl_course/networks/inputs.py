@@ -1,7 +1,7 @@
 """From a task's observations to a network's inputs."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
@@ -26,11 +26,27 @@ class Inputs:
     structure: Any
     spaces: tuple[Any, ...]
     applied: frozenset[str] = frozenset()  # the entries that the policy applies itself
+    ignored: frozenset[str] = frozenset()  # entries that may be there, and are never read
 
     @staticmethod
     def of(observation_space: Tree) -> "Inputs":
         spaces, structure = jax.tree.flatten(features(observation_space))
         return Inputs(structure, tuple(spaces), frozenset(applied(observation_space)))
+
+    def without(self, names: Iterable[str], normalizer: Normalizer | None) -> tuple["Inputs", Any]:
+        """These inputs and their normaliser, blind to some entries of a dictionary."""
+        blind = dataclasses.replace(self, ignored=self.ignored | frozenset(names))
+        places = self.structure.unflatten(range(len(self.spaces)))
+        kept, structure = jax.tree.flatten(blind.visible(places))
+        spaces = tuple(self.spaces[i] for i in kept)
+        narrowed = normalizer and tuple(normalizer[i] for i in kept)
+        return dataclasses.replace(blind, structure=structure, spaces=spaces), narrowed
+
+    def visible(self, obs: Tree) -> Tree:
+        """An observation, or its space, without the ignored entries."""
+        if not (self.ignored and isinstance(obs, Mapping)):
+            return obs
+        return {name: x for name, x in obs.items() if name not in self.ignored}
 
     def example(self) -> Tree:
         """A batch of one observation."""
@@ -38,7 +54,7 @@ class Inputs:
 
     def arrays(self, obs: Tree) -> list[Array]:
         """The arrays of `obs`, in the order of `spaces`. It must have their keys and lengths."""
-        parts = _parts(self.structure.unflatten(self.spaces), features(obs), "obs")
+        parts = _parts(self.structure.unflatten(self.spaces), features(self.visible(obs)), "obs")
         return [jnp.asarray(x) for x in parts]
 
     def read(self, obs: Tree) -> Tree:

@@ -106,6 +106,9 @@ class Torso(nn.Module):
         return x, carry
 
 
+OUTPUT_LAYER = "Dense_0"  # its name among a Model's parameters
+
+
 class Model(nn.Module):
     """A torso, ours or the user's, with the output layer that an agent needs."""
 
@@ -116,6 +119,7 @@ class Model(nn.Module):
     atoms: int | None = None  # give each output this many values
     dueling: bool = False
     mixer: Any = None  # joins an action to the features of a torso that cannot take one
+    features: bool = False  # return the torso's features beside the output
 
     @nn.nowrap
     def initial_carry(self) -> Tree:
@@ -123,7 +127,7 @@ class Model(nn.Module):
         return torso.initial_carry() if hasattr(torso, "initial_carry") else ()
 
     @nn.compact
-    def __call__(self, obs: Tree, carry: Tree, action: Array | None = None) -> tuple[Array, Tree]:
+    def __call__(self, obs: Tree, carry: Tree, action: Array | None = None) -> tuple[Tree, Tree]:
         if action is not None and self.mixer is None:
             obs = (obs, action)
         x, carry = call_linen(self.torso, obs, carry)
@@ -141,4 +145,4 @@ class Model(nn.Module):
             size = self.outputs if self.log_std is True else self.log_std
             log_std = _parameter(self, "log_std", nn.initializers.zeros, (size,))
             output = jnp.concatenate([output, jnp.broadcast_to(log_std, (len(x), size))], axis=-1)
-        return output, carry
+        return (output, x) if self.features else output, carry

@@ -78,6 +78,17 @@ class Neural(Network):
             raise InputError(f"network may hold only parameters, but it has {sorted(variables)}.")
         return variables["params"]
 
+    def without(self, names: tuple[str, ...]) -> "Neural":
+        """This network, blind to some entries of a dictionary observation."""
+        if not names:
+            return self
+        inputs, normalizer = self.inputs.without(names, self.normalizer)
+        return self.replace(inputs=inputs, normalizer=normalizer)
+
+    def with_features(self) -> "Neural":
+        """This network, giving the pair (output, the torso's features) as its output."""
+        return self.replace(model=self.model.clone(features=True))
+
     def initial_carry(self, *batch: int) -> Tree:
         carry = self.model.initial_carry()
         return jax.tree.map(lambda x: jnp.broadcast_to(x, (*batch, *x.shape)), carry)

@@ -1,0 +1,38 @@
+"""What several methods require of their settings and their task."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from jaxrl_course.core.errors import InputError
+from jaxrl_course.core.settings import unknown
+from jaxrl_course.core.types import features
+from jaxrl_course.envs.task import Task, actions_of
+
+
+def check_recurrent(agent: Any) -> None:
+    if agent.recurrent and (agent.network is not None or not agent.hidden):
+        raise InputError("recurrent needs the default network, with at least one hidden layer.")
+
+
+def check_bounded(name: str, task: Task) -> None:
+    if not actions_of(task).bounded:
+        raise InputError(f"{name} needs finite action bounds, but got {task.action_space}.")
+
+
+def check_privileged(names: tuple[str, ...], task: Task) -> None:
+    if not names:
+        return
+    entries = features(task.observation_space)
+    if not isinstance(entries, Mapping):
+        raise InputError(f"privileged needs a dictionary observation; {task.name} has {entries}.")
+    for name in names:
+        if name not in entries:
+            raise unknown("privileged entry", name, entries)
+    if entries.keys() <= set(names):
+        raise InputError("privileged names every entry, and so leaves the actor nothing to see.")
+
+
+def check_shared_torso(agent: Any) -> None:
+    for other in ("privileged", "clip_separately"):
+        if agent.shared_torso and getattr(agent, other):
+            raise InputError(f"{other} needs separate networks, so it excludes shared_torso.")
