@@ -11,7 +11,8 @@ from typing import Any
 _MODULES = ("course", "planning", "plotting", "preferences", "stats", "stragglers")
 _HOMES = {
     "agents.agent": "Agent Clock State",
-    "agents.on_policy.a2c": "A2C IMPALA",
+    "agents.on_policy.a2c": "A2C",
+    "agents.on_policy.impala": "IMPALA",
     "agents.neural": "OnlineAgent",
     "agents.off_policy.dqn": "DQN",
     "agents.on_policy.grpo": "GRPO",
@@ -36,7 +37,9 @@ _HOMES = {
     "experiment.compare": "compare",
     "storage.dataset": "Dataset",
     "analysis.off_policy_evaluation": "evaluate_offline",
-    "agents.offline.bc": "BC CQL IQL",
+    "agents.offline.bc": "BC",
+    "agents.offline.cql": "CQL",
+    "agents.offline.iql": "IQL",
     "storage.logs": "read_logs",
     "networks.policy": "Policy",
     "agents.offline.dpo": "DPO",

@@ -13,12 +13,12 @@ from jaxrl_course.agents.off_policy.pqn import PQN as PQN
 from jaxrl_course.agents.off_policy.sac import SAC as SAC
 from jaxrl_course.agents.off_policy.td3 import TD3 as TD3
 from jaxrl_course.agents.offline.bc import BC as BC
-from jaxrl_course.agents.offline.bc import CQL as CQL
-from jaxrl_course.agents.offline.bc import IQL as IQL
+from jaxrl_course.agents.offline.cql import CQL as CQL
 from jaxrl_course.agents.offline.dpo import DPO as DPO
+from jaxrl_course.agents.offline.iql import IQL as IQL
 from jaxrl_course.agents.on_policy.a2c import A2C as A2C
-from jaxrl_course.agents.on_policy.a2c import IMPALA as IMPALA
 from jaxrl_course.agents.on_policy.grpo import GRPO as GRPO
+from jaxrl_course.agents.on_policy.impala import IMPALA as IMPALA
 from jaxrl_course.agents.on_policy.ppo import PPO as PPO
 from jaxrl_course.agents.on_policy.reinforce import REINFORCE as REINFORCE
 from jaxrl_course.agents.on_policy.trpo import TRPO as TRPO

@@ -2,6 +2,7 @@
 
 from typing import Any, ClassVar, NamedTuple
 
+import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from jaxrl_course.core.errors import InputError
@@ -27,18 +28,39 @@ class Clock(NamedTuple):
         return self.iteration / self.iterations
 
 
+def linear_decay(start: float, end: float, fraction: float, clock: Clock) -> Float[Array, ""]:
+    """From `start` to `end` over the first `fraction` of the run."""
+    return start + (end - start) * jnp.minimum(clock.progress / fraction, 1.0)
+
+
 class State(NamedTuple):
     """Everything about a run that changes. An agent fills the fields it needs."""
 
-    params: Tree
-    optimizer: Tree = None
+    params: Tree  # what is learned
+    optimizer: Tree = None  # the optimiser's own state
     lanes: Any = None  # the environments, as rollout.lanes.Lanes
     normalizer: Tree = None  # statistics of the observations
-    reward_scaler: Tree = None
-    target: Tree = None  # parameters of target networks
-    replay: Tree = None
-    extra: Tree = None
+    reward_scaler: Tree = None  # statistics of the task's rewards
+    target: Tree = None  # slow copies of `params`, or of some of its entries under their names
+    replay: Tree = None  # the replay buffer
+    extra: Tree = None  # what only this method needs, by name
     surplus: Any = None  # steps taken beyond iterations * steps_per_iteration, where they vary
+    data: Tree = None  # training data that `init` prepares, and `step` only reads
+
+
+BULK = ("replay", "data")  # These are large and only training needs them, so a Result has neither.
+
+
+def without_bulk(state: State) -> State:
+    return state._replace(**dict.fromkeys(BULK))
+
+
+def bulk_of(state: State) -> dict[str, Tree]:
+    return {name: getattr(state, name) for name in BULK}
+
+
+def with_extra(state: State, **entries: Tree) -> State:
+    return state._replace(extra={**(state.extra or {}), **entries})
 
 
 class Agent(Node):

@@ -1,4 +1,4 @@
-"""The settings and plumbing that every agent with a neural network shares."""
+"""The bases of agents with a neural network: their common settings, and helpers that they call."""
 
 from collections.abc import Callable
 from typing import Any, ClassVar
@@ -14,10 +14,9 @@ from jaxrl_course.agents.optimizers import Given, Optimizer
 from jaxrl_course.agents.reward_scaler import RewardScaler
 from jaxrl_course.backends.random import fan_out
 from jaxrl_course.core.errors import InputError
-from jaxrl_course.core.settings import FRACTION, POSITIVE, UNIT, Rule, one_of, setting
+from jaxrl_course.core.settings import POSITIVE, UNIT, Rule, one_of, setting
 from jaxrl_course.core.trees import cast_like
 from jaxrl_course.core.types import Key, Metrics, Scalar, Transition, Tree
-from jaxrl_course.envs.spaces import Discrete
 from jaxrl_course.envs.task import Task, actions_of
 from jaxrl_course.networks.inputs import Inputs, update_normalizer
 from jaxrl_course.networks.modules import ACTIVATIONS, Model, Torso
@@ -91,6 +90,11 @@ class NeuralAgent(Agent):
         head = EpsilonGreedy(epsilon=epsilon)
         return Policy(network=values, head=head, action_space=task.action_space)
 
+    @property
+    def sets_step_size(self) -> bool:
+        """False with a finished optimiser, which has its own step size and clipping."""
+        return not Optimizer(self.optimizer).finished
+
     def step_size(self, clock: Clock) -> Scalar:
         return self.learning_rate * (1 - clock.progress if self.anneal_learning_rate else 1.0)
 
@@ -105,15 +109,14 @@ class NeuralAgent(Agent):
     ) -> tuple[Tree, Tree, Any]:
         """One step down `loss`. Returns the parameters, the optimiser's state and the extras."""
         (value, extras), raw = jax.value_and_grad(loss, has_aux=True)(params)
-        optimizer = Optimizer(self.optimizer)
-        gradient = raw if optimizer.finished else self._clipped(raw)
+        gradient = self._clipped(raw) if self.sets_step_size else raw
         if self.optimizer is None:
             return *adam.descend(params, moments, gradient, self.step_size(clock)), extras
 
         for_line_searches = {"value": value, "grad": raw, "value_fn": lambda x: loss(x)[0]}
-        transformation = optimizer.transformation(self.learning_rate)
+        transformation = Optimizer(self.optimizer).transformation(self.learning_rate)
         change, after = transformation.update(gradient, moments, params, **for_line_searches)
-        annealing = 1.0 if optimizer.finished else self.step_size(clock) / self.learning_rate
+        annealing = self.step_size(clock) / self.learning_rate if self.sets_step_size else 1.0
         moved = optax.tree.add_scale(params, annealing, change)
         return *cast_like((moved, after), (params, jax.tree.map(jnp.asarray, moments))), extras
 
@@ -125,26 +128,14 @@ class NeuralAgent(Agent):
         return adam.clip(gradient, self.max_grad_norm)
 
 
-def gamma() -> Any:
-    return setting(0.99, "Discount factor.", UNIT)
-
-
-def reward_scale() -> Any:
-    return setting(1.0, "Multiplies rewards for learning only.", POSITIVE)
-
-
-def normalize_observations() -> Any:
-    return setting(True, "By the mean and variance of those seen.")
-
-
 class OnlineAgent(NeuralAgent):
     """A neural agent that collects its own experience as a stream."""
 
     num_envs: int = setting(16, "Environments stepped in parallel by each run.", POSITIVE)
-    gamma: float = gamma()
-    normalize_observations: bool = normalize_observations()
+    gamma: float = setting(0.99, "Discount factor.", UNIT)
+    normalize_observations: bool = setting(True, "By the mean and variance of those seen.")
     normalize_rewards: bool = setting(False, "By the running size of the discounted return.")
-    reward_scale: float = reward_scale()
+    reward_scale: float = setting(1.0, "Multiplies rewards for learning only.", POSITIVE)
 
     def start(self, task: Task, params: Tree, key: Key, **fields: Any) -> State:
         """The first state: `params` with the optimiser's, fresh lanes and empty statistics."""
@@ -177,24 +168,9 @@ class OnlineAgent(NeuralAgent):
         return state._replace(normalizer=update_normalizer(state.normalizer, steps.obs))
 
 
-class Exploring(OnlineAgent):
-    """An agent that is greedy in its action values, but for a falling share of random actions."""
-
-    epsilon_start: float = setting(1.0, "Exploration rate at first.", UNIT)
-    epsilon_end: float = setting(0.05, "Exploration rate at last.", UNIT)
-    exploration_fraction: float = setting(0.3, "Share of the run over which it falls.", FRACTION)
-
-    action_spaces: ClassVar[tuple[type, ...]] = (Discrete,)
-
-    def epsilon(self, clock: Clock) -> Array:
-        return linear_decay(self.epsilon_start, self.epsilon_end, self.exploration_fraction, clock)
-
-
-def check_recurrent(agent: NeuralAgent, recurrent: bool) -> None:
-    if recurrent and (agent.network is not None or not agent.hidden):
-        raise InputError("recurrent needs the default network, with at least one hidden layer.")
-
-
-def linear_decay(start: float, end: float, fraction: float, clock: Clock) -> Array:
-    """From `start` to `end` over the first `fraction` of the run."""
-    return start + (end - start) * jnp.minimum(clock.progress / fraction, 1.0)
+def loss_and_metrics(returned: Any) -> tuple[Array, Metrics]:
+    """What a `loss` method returned, checked, since it may be a user's."""
+    pair = isinstance(returned, tuple) and len(returned) == 2 and isinstance(returned[1], dict)
+    if not pair or jnp.shape(returned[0]) != ():
+        raise InputError("loss must return a pair: one number, and a dictionary of metrics.")
+    return returned[0], {name: jnp.mean(x) for name, x in returned[1].items()}

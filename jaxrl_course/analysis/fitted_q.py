@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxrl_course.backends import random
 from jaxrl_course.backends.kernels import pick
 from jaxrl_course.networks.modules import Model, Torso
 from jaxrl_course.ops import adam
-from jaxrl_course.ops.losses import polyak
 
 MOST_TABLE_STATES = 500
 _UPDATES = 3000
@@ -116,7 +116,7 @@ def _network(steps: Any, rows: Int[Array, "updates batch"], key: Array) -> Float
             return ((pick(model.apply(params, batch.obs, ())[0], batch.action) - goal) ** 2).mean()
 
         params, moments = adam.descend(params, moments, jax.grad(loss)(params), rate)
-        return (params, moments, polyak(target, params, 0.2)), None
+        return (params, moments, optax.incremental_update(params, target, 0.2)), None
 
     rates = jnp.linspace(3e-3, 0, len(rows))
     params = jax.lax.scan(update, (params, adam.init(params), params), (rows, rates))[0][0]

@@ -191,7 +191,7 @@ def _sweep(sweep: Any) -> dict[str, list[Any]]:
 
 
 def _label(place: int, value: Any) -> Any:
-    """A user's optimiser or NNX module has no name that lasts, so it goes by its place in the sweep."""
+    """A user's optimiser or NNX module has no lasting name, so it goes by its place in the list."""
     if isinstance(value, Optimizer) and (named := value.by_name):
         keywords = ", ".join(f"{name}={x}" for name, x in named[1].items())
         return f"{named[0]}({keywords})" if keywords else named[0]

@@ -12,6 +12,7 @@ import jax
 import numpy as np
 from tqdm.auto import tqdm
 
+from jaxrl_course.agents.agent import bulk_of, without_bulk
 from jaxrl_course.backends.hardware import describe_devices
 from jaxrl_course.backends.hosts import agree, to_host
 from jaxrl_course.experiment import loop
@@ -128,7 +129,7 @@ class Driver:
                     self._keep(number, run, done, {})
                     if stop:
                         return False
-        state = run.state._replace(replay=None)
+        state = without_bulk(run.state)
         scores = program.evaluate(arguments, state) if program.evaluate else {}
         self._keep(number, run, done, scores)
         return True
@@ -174,13 +175,13 @@ class Driver:
     def _keep(self, number: int, run: loop.Run, done: int, scores: dict[str, Any]) -> None:
         """Bring a wave's state to the host and, with a folder, save it."""
         runs = self.waves[number]
-        arrays = checkpoint.flatten({"state": run.state._replace(replay=None)})
+        arrays = checkpoint.flatten({"state": without_bulk(run.state)})
         arrays |= {EVALUATION + name: x for name, x in scores.items()}
         arrays = to_host(arrays, len(runs)) | log_arrays(to_host(run.log, len(runs)))
         self.outcomes[number] = Outcome(self.experiment, runs, done, arrays)
         if self.folder is None:
             return
-        replay = to_host(checkpoint.flatten({"state": {"replay": run.state.replay}}), len(runs))
+        replay = to_host(checkpoint.flatten({"state": bulk_of(run.state)}), len(runs))
         self._note(self.folder, "running")  # First, so that no checkpoint lacks its times.
         self.folder.save(number, done, arrays, replay)
         if time.perf_counter() - self.published_at >= self.checkpoint_seconds:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import jax
 
-from jaxrl_course.agents.agent import Agent
+from jaxrl_course.agents.agent import Agent, bulk_of, without_bulk
 from jaxrl_course.backends.hardware import Hardware, host_memory
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.trees import nbytes
@@ -42,8 +42,8 @@ def _work(agent: Agent, task: Task, eval_episodes: int) -> int:
 def estimate(experiment: Experiment, run: int) -> Estimate:
     _, agent, task = experiment.variant(run)
     state = jax.eval_shape(loop.initial_state, agent, task, jax.random.key(0))
-    rest = nbytes(state._replace(replay=None)) + 80 * experiment.log_points + _BOOKKEEPING_BYTES
-    return Estimate(nbytes(state.replay), rest, _work(agent, task, experiment.eval_episodes))
+    rest = nbytes(without_bulk(state)) + 80 * experiment.log_points + _BOOKKEEPING_BYTES
+    return Estimate(nbytes(bulk_of(state)), rest, _work(agent, task, experiment.eval_episodes))
 
 
 def check_count(experiment: Experiment, bytes_each: int = 2048) -> None:

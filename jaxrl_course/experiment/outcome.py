@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl_course.agents.agent import State
+from jaxrl_course.agents.agent import State, without_bulk
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.types import Tree
 from jaxrl_course.experiment import loop
@@ -119,4 +119,4 @@ class Outcome:
     def _template(self) -> Tree:
         _, agent, task = self.experiment.variant(self.runs[0])
         state = jax.eval_shape(loop.initial_state, agent, task, jax.random.key(0))
-        return state._replace(replay=None)
+        return without_bulk(state)

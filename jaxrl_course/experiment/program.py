@@ -12,6 +12,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, Sharding, SingleDeviceSharding
 
+from jaxrl_course.agents.agent import without_bulk
 from jaxrl_course.backends.hardware import Hardware
 from jaxrl_course.backends.sharding import LANE_AXIS
 from jaxrl_course.core.trees import take
@@ -167,7 +168,7 @@ def _compile(
         )
         second = pool.submit(lowered.compile)
         evaluate = functools.partial(loop.evaluate_state, episodes=episodes)
-        third = lower(evaluate, run.state._replace(replay=None)).compile() if episodes else None
+        third = lower(evaluate, without_bulk(run.state)).compile() if episodes else None
         return Program(first.result(), second.result(), third, run)
 
 

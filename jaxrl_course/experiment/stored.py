@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from jaxrl_course.agents.agent import BULK
 from jaxrl_course.agents.optimizers import NotPassedIn, Optimizer
 from jaxrl_course.catalog import registry
 from jaxrl_course.catalog.presets import earlier_presets
@@ -73,7 +74,7 @@ def stored_outcome(
     (iteration, arrays, version), runs = saved, folder.manifest["waves"][wave]
     _, agent, task = experiment.variant(runs[0])
     arrays = migrations.upgrade_arrays(arrays, version, agent, task)
-    replay = checkpoint.under("state.replay", arrays)
+    replay = {k: x for name in BULK for k, x in checkpoint.under(f"state.{name}", arrays).items()}
     left_out = replay
     if isinstance(getattr(agent, "optimizer", None), NotPassedIn):
         left_out = replay | checkpoint.under("state.optimizer", arrays)

@@ -21,14 +21,21 @@ def scan_minibatches(
     epochs: int,
     minibatches: int,
     keep_sequences: bool,
+    always_read: tuple[str, ...] | None = None,
 ) -> tuple[Tree, Tree]:
     """Scan `update` over minibatches of (time, lane) `data`; each epoch sees every step once.
 
     A minibatch is a flat set of steps or, with `keep_sequences`, (time, lane) for some lanes.
+    The fields of `data` are fetched together. If it is a named tuple, `always_read` can name the
+    ones to fetch so; each of the others then costs nothing unless `update` reads it.
     """
     length, lanes = jax.tree.leaves(data)[0].shape[:2]
-    arrays, unpack = pack(merge_axes(data))
-    arrays = spread(arrays, None)
+    data, apart = merge_axes(data), {}
+    if always_read is not None:
+        apart = {name: x for name, x in data._asdict().items() if name not in always_read}
+        data = data._replace(**dict.fromkeys(apart))
+    arrays, unpack = pack(data)
+    rows = spread((arrays, apart), None)
     order = permutations(key, epochs, lanes if keep_sequences else length * lanes)
     order = order.reshape(epochs * minibatches, -1)
 
@@ -36,7 +43,8 @@ def scan_minibatches(
         if keep_sequences:
             index = jax.numpy.arange(length)[:, None] * lanes + index
         index = spread(index, index.ndim - 1)
-        return update(carry, unpack([x.at[index].get(mode="promise_in_bounds") for x in arrays]))
+        arrays, apart = jax.tree.map(lambda x: x.at[index].get(mode="promise_in_bounds"), rows)
+        return update(carry, unpack(arrays)._replace(**apart) if apart else unpack(arrays))
 
     return jax.lax.scan(step, carry, order)
 

@@ -16,7 +16,7 @@ from jaxrl_course.backends.kernels import once, pack
 from jaxrl_course.backends.sharding import spread
 from jaxrl_course.core.trees import take
 from jaxrl_course.core.types import Key, Scalar, Transition, Tree
-from jaxrl_course.ops.returns import n_step
+from jaxrl_course.ops.returns import n_step, td_target
 from jaxrl_course.rollout import sum_tree
 
 
@@ -29,6 +29,10 @@ class Batch(NamedTuple):
     discount: Float[Array, "N"]  # of the value of `next_obs`
     next_obs: Tree
     weight: Any = 1.0  # [N]: importance weights, if the draw was not uniform
+
+    def bootstrap(self, next_value: Float[Array, "N"]) -> Float[Array, "N"]:
+        """The TD target: reward + discount * next_value."""
+        return td_target(self.reward, self.discount, next_value)
 
 
 class Priorities(NamedTuple):

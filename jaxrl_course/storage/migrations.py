@@ -52,9 +52,39 @@ def _give_the_cost_its_own_scaler(arrays: Arrays, agent: Node, task: Task) -> Ar
     return {name.replace("reward_scaler", "extra.cost_scaler"): x for name, x in scaler.items()}
 
 
+def _give_the_penalty_its_own_scaler(arrays: Arrays, agent: Node, task: Task) -> Arrays:
+    """In format 1, PPO's one scaler followed the reward after its KL penalty."""
+    if "PPO" not in _kinds(agent) or getattr(agent, "kl_coef", None) is None:
+        return {}
+    scaler = checkpoint.under("state.reward_scaler", arrays)
+    return {k.replace("reward_scaler", "extra.penalized_scaler"): x for k, x in scaler.items()}
+
+
+def _kinds(agent: Node) -> set[str]:
+    return {cls.__name__ for cls in type(agent).__mro__}
+
+
 # the version that a file has -> the way to the next
 MIGRATIONS: dict[int, Migration] = {
-    1: Migration(conversions=[_scale_partly_bounded_actions, _give_the_cost_its_own_scaler]),
+    1: Migration(
+        leaves={
+            ("IMPALA", "state.extra"): "state.extra.actors",
+            ("TD3", "state.extra"): "state.extra.since_actor",
+            **{(x, "state.target"): "state.target.critics" for x in ("SAC", "CQL", "IQL")},
+            **{(x, "state.replay"): "state.data" for x in ("CQL", "IQL", "DPO")},
+        },
+        settings={
+            "optimizer": None,
+            "privileged": [],
+            "auxiliary_outputs": 0,
+            **dict.fromkeys(("shared_torso", "clip_separately", "squash_actions"), False),
+        },
+        conversions=[
+            _scale_partly_bounded_actions,
+            _give_the_cost_its_own_scaler,
+            _give_the_penalty_its_own_scaler,
+        ],
+    ),
 }
 FORMAT_VERSION = max(MIGRATIONS) + 1
 
@@ -78,12 +108,11 @@ def upgrade_description(data: Any) -> Any:
 
 def upgrade_arrays(arrays: Arrays, version: int, agent: Node, task: Task) -> Arrays:
     """A checkpoint of format `version`, as today's code would have written it."""
-    kinds = {cls.__name__ for cls in type(agent).__mro__}
     for migration in (MIGRATIONS[step] for step in range(version, FORMAT_VERSION)):
         moved = {
             name: new + name.removeprefix(old)
             for (kind, old), new in migration.leaves.items()
-            if kind in kinds
+            if kind in _kinds(agent)
             for name in checkpoint.under(old, arrays)
         }
         arrays = {moved.get(name, name): x for name, x in arrays.items()}

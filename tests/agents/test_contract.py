@@ -8,8 +8,7 @@ import pytest
 from helpers import ACTION, KEY, Probes, assert_identical, interrupted, quiet, random_policy
 
 import jaxrl_course as rl
-from jaxrl_course.agents.off_policy.critics import q_values
-from jaxrl_course.agents.off_policy.updates import OffPolicy
+from jaxrl_course.agents.critics import critics_of
 from jaxrl_course.agents.tabular.bandits import BanditAgent
 from jaxrl_course.agents.tabular.table import TabularAgent
 from jaxrl_course.catalog import registry
@@ -66,12 +65,12 @@ def case(name):
     agent = agent.replace(
         **{k: x for k, x in PLAIN.items() if k in agent.settings()}, **VARIANTS.get(name, {})
     )
-    if isinstance(agent, rl.BC):
+    if "dataset" in agent.settings():
         logs = rl.record(random_policy(task), task, 2000)
         if base == "bc":  # It can only copy, so show it episodes that went well.
             logs = logs.replace(from_policy=(logs.obs // 2 != ACTION) | (logs.reward > 0))
         return agent.replace(dataset=logs), task, 1000
-    if isinstance(agent, OffPolicy) and task.continuous:
+    if "buffer_size" in agent.settings() and task.continuous:
         # The critic must see the reward's curve before the actor runs to a bound and sticks.
         slower = {
             "hidden": (32, 32),
@@ -83,19 +82,18 @@ def case(name):
         return agent.replace(**slower, **soft), task, 16_000
     if isinstance(agent, TabularAgent):
         return agent.replace(learning_rate=0.1), task, 20_000
-    return agent, task, 12_000 if isinstance(agent, OffPolicy) else 80_000
+    return agent, task, 12_000 if "buffer_size" in agent.settings() else 80_000
 
 
 def state_values(agent, task, state, obs):
     policy = agent.policy(task, state)
     if isinstance(agent, rl.TD):
         return state.params[obs, 0]
-    if hasattr(agent, "critic"):
-        return agent.critic(task, state.params, state)(obs)[0][:, 0]
+    if hasattr(agent, "networks"):
+        return agent.networks(task, state.params, state.normalizer).value(obs)
     if isinstance(state.params, dict) and "critics" in state.params:
-        action = task.action_space.to_unit(policy.act(obs)) if task.continuous else None
-        q = q_values(agent, task, state.params["critics"], state.normalizer, obs, action).mean(0)
-        return q if task.continuous else q[np.arange(len(q)), policy.act(obs)]
+        critics = critics_of(agent, task, state.params["critics"], state.normalizer)
+        return critics.of_action(obs, task.action_space.to_unit(policy.act(obs))).mean(0)
     return policy.outputs(obs)[0].max(-1)
 
 

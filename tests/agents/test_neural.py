@@ -214,9 +214,8 @@ def test_a_masked_value_never_enters_a_target(double):
     agent, task = rl.DQN(hidden=(), double=double), TabularGated()
     params = {"Dense_0": {"kernel": jnp.zeros((1, 3)), "bias": jnp.array([1.0, 1000, 2])}}
     obs = {"cell": jnp.zeros(1, int), "action_mask": jnp.array([[True, False, True]])}
-    assert agent.next_atoms(
-        task, rl.State(params, target=params), Batch(obs, None, None, None, obs)
-    ).tolist() == [[2]]
+    steps = Batch(obs, None, jnp.zeros(1), jnp.ones(1), obs)
+    assert agent.prepare(task, rl.State(params, target=params), steps, 1.0).target.tolist() == [2]
 
 
 def test_masked_values_stay_out_of_tabular_targets():
@@ -296,11 +295,11 @@ def test_replaying_a_rollout_through_a_recurrent_network_gives_the_outputs_it_ac
 
 def test_impala_acts_with_the_policy_of_lag_updates_ago():
     class Watched(rl.IMPALA):
-        def learn_from(self, behaviour, task, state, key, clock):
+        def step(self, task, state, key, clock):
+            state, behaviour = self.stale_policy(task, state, clock)
             older = behaviour.network.params["Dense_0"]["bias"][0]
-            return state._replace(params=jax.tree.map(lambda x: x + 1, state.params)), {
-                "version": older
-            }
+            newer = jax.tree.map(lambda x: x + 1, state.params)
+            return state._replace(params=newer), {"version": older}
 
     _, metrics = rl.train(
         Watched(policy_lag=2, num_envs=1, rollout_length=1, hidden=()), Counter(), KEY, 6
@@ -320,7 +319,8 @@ def test_vtrace_learns_nothing_from_actions_the_policy_would_no_longer_take():
     behaviour = agent.policy(task, state)
     sure = {"Dense_0": {"kernel": jnp.zeros((1, 2)), "bias": jnp.array([20.0, 0.0])}}
     state = state._replace(params=state.params | {"actor": sure})
-    _, metrics = jax.jit(lambda: agent.learn_from(behaviour, task, state, KEY, rl.Clock(0, 1)))()
+    state, steps, _ = jax.jit(lambda: agent.collect(task, state, behaviour, KEY, 16))()
+    _, metrics = jax.jit(lambda: agent.learn(task, state, steps, rl.Clock(0, 1)))()
     assert metrics["policy_loss"] == pytest.approx(0, abs=1e-5)
 
 

@@ -137,7 +137,7 @@ def test_reused_critic_outputs_equal_a_second_pass():
     def both():
         state = agent.init(task, KEY)
         steps = agent.collect(task, state, agent.policy(task, state), KEY, 12)[1]
-        critic = agent.critic(task, state.params, state)
+        critic = agent.networks(task, state.params, state.normalizer).critic
         return critic.before_and_after(steps, ())[1], critic(steps.next_obs)[0]
 
     np.testing.assert_allclose(*both(), atol=1e-5)

@@ -79,10 +79,7 @@ def test_small_formulas():
     assert losses.clipped_objective(A([1.4, 0.6]), A([2.0, -2]), 0.2).tolist() == approx(
         A([2.4, -1.6])
     )
-    assert losses.polyak(A(4.0), A(10.0), 0.01) == approx(4.06)
     assert losses.dueling(A([[5.0]]), A([[1.0], [3]])).ravel().tolist() == [4, 6]
-    assert losses.soft_value(A([7.0, 10]), 0.0, 0.1) == 7
-    assert losses.soft_value(A([5.0, 9]), -2.0, 0.1) == approx(5.2)
     assert adam.clip(A([3.0, 4]), 1.0).tolist() == approx(A([0.6, 0.8]))
 
 

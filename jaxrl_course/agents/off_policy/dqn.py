@@ -1,52 +1,81 @@
 """Deep Q-learning (Mnih et al., 2015), with its refinements as settings."""
 
-from typing import Any
+import functools
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
-from jaxrl_course.agents.agent import Clock, State
-from jaxrl_course.agents.neural import Exploring, linear_decay
-from jaxrl_course.agents.off_policy.updates import OffPolicy, tau
-from jaxrl_course.backends.kernels import pick
+from jaxrl_course.agents.agent import Clock, State, linear_decay, with_extra
+from jaxrl_course.agents.neural import OnlineAgent, loss_and_metrics
+from jaxrl_course.agents.off_policy import updates
+from jaxrl_course.agents.off_policy.action_values import ActionValues, of_action
+from jaxrl_course.agents.off_policy.updates import RATE
 from jaxrl_course.backends.random import fan_out
 from jaxrl_course.core.errors import InputError
-from jaxrl_course.core.settings import COUNT, POSITIVE, UNIT, Rule, one_of, setting
+from jaxrl_course.core.settings import (
+    COUNT,
+    FRACTION,
+    NON_NEGATIVE,
+    POSITIVE,
+    UNIT,
+    Rule,
+    one_of,
+    setting,
+)
 from jaxrl_course.core.types import Key, Metrics, Tree
+from jaxrl_course.envs.spaces import Discrete
 from jaxrl_course.envs.task import Task
-from jaxrl_course.networks.network import Network, Neural
-from jaxrl_course.networks.policy import Policy, masked
-from jaxrl_course.ops import distributional
+from jaxrl_course.networks.policy import Policy
+from jaxrl_course.ops.distributional import categorical_loss, quantile_loss
 from jaxrl_course.ops.exploration import EpsilonGreedy, HeldEpsilonGreedy
-from jaxrl_course.ops.losses import polyak
-from jaxrl_course.ops.returns import td_target
 from jaxrl_course.rollout import replay
-from jaxrl_course.rollout.replay import Batch, Replay
+from jaxrl_course.rollout.replay import Replay
 
 
-class ActionValues(Network):
-    """The mean return of each action, from a network that gives one value or many atoms."""
+class Batch(NamedTuple):
+    """Replayed steps, and what the networks give for them with no gradient."""
 
-    atoms: Neural
-    support: Any = None  # set when the atoms are logits over these returns
+    obs: Tree
+    action: Int[Array, "N"]
+    reward: Float[Array, "N"]  # scaled, and summed over `n_steps`
+    discount: Float[Array, "N"]  # of the value of `next_obs`; 0 after a termination
+    next_obs: Tree
+    weight: Any  # [N] importance weights if replay is prioritised, and else 1
+    target: Float[Array, "N"]  # for the value
+    target_q: Float[Array, "N A"]  # the target network's values of `obs`
+    next_target_q: Float[Array, "N A"]
+    next_q: Float[Array, "N A"]  # the online network's values of `next_obs`
+    next_atoms: Float[Array, "N atoms"]  # the target network's, for the best next action
 
-    def mean(self, atoms: Float[Array, "*batch A atoms"]) -> Float[Array, "*batch A"]:
-        if self.support is None:
-            return atoms.mean(-1)
-        return (jax.nn.softmax(atoms) * self.support).sum(-1)
 
-    def __call__(self, obs: Tree, carry: Tree = ()) -> tuple[Array, Tree]:
-        return self.mean(self.atoms(obs)[0]), carry
+class Outputs(NamedTuple):
+    """What the online network gives for a batch. Gradients flow through these."""
+
+    value: Float[Array, "N"]  # of the action taken
+    q: Float[Array, "N A"]
+    atoms: Float[Array, "N atoms"]  # of the action taken
+    params: Tree
 
 
-class DQN(OffPolicy, Exploring):
+class DQN(OnlineAgent):
     """Deep Q-learning. Double, dueling, n-step, prioritised and distributional combine freely."""
 
+    epsilon_start: float = setting(1.0, "Exploration rate at first.", UNIT)
+    epsilon_end: float = setting(0.05, "Exploration rate at last.", UNIT)
+    exploration_fraction: float = setting(0.3, "Share of the run over which it falls.", FRACTION)
+    batch_size: int = setting(128, "Transitions in one gradient step.", POSITIVE)
+    updates_per_step: float = setting(
+        2, "Updates for each step of all environments; 0.25 is one in four.", RATE, static=True
+    )
+    buffer_size: int = setting(51_200, "Transitions that each run keeps.", POSITIVE)
+    warmup_steps: int = setting(1_024, "Random transitions before learning.", NON_NEGATIVE)
+    n_steps: int = setting(1, "Rewards summed before bootstrapping.", POSITIVE)
     exploration_hold: int = setting(1, "Steps for which a random action is kept.", COUNT)
     target_period: int = setting(256, "Environment steps between target updates.", POSITIVE)
-    tau: float = tau(1.0)
+    tau: float = setting(1.0, "Share of the online network mixed into the target.", FRACTION)
     double: bool = setting(True, "The online network picks the target's action.")
     dueling: bool = setting(False, "Split Q into a state value and advantages.")
     prioritized: bool = setting(False, "Replay large errors more often.")
@@ -58,64 +87,41 @@ class DQN(OffPolicy, Exploring):
     atoms: int = setting(32, "Size of that distribution.", Rule(lambda n: n > 1, "at least 2"))
     value_min: float = setting(-10.0, "Lowest categorical atom, in scaled reward.")
     value_max: float = setting(10.0, "Highest categorical atom, in scaled reward.")
+    num_envs: int = 8
+    activation: str = "relu"
     gamma: float = 0.98
     normalize_rewards: bool = True
     learning_rate: float = 2e-3
 
-    def validate(self) -> None:
-        super().validate()
-        low, high = self.value_min, self.value_max
-        if isinstance(low, float) and isinstance(high, float) and low >= high:
-            raise InputError(f"value_min ({low}) must be below value_max ({high}).")
-        if self.target_period >= 2**30:
-            raise InputError(f"target_period must be below 2**30, got {self.target_period}.")
-
-    def values(self, task: Task, params: Tree, normalizer: Tree) -> ActionValues:
-        atoms = self.build(
-            task,
-            params,
-            normalizer,
-            outputs=task.action_space.n,
-            gain=0.1,
-            atoms=self.atoms if self.distribution else 1,
-            dueling=self.dueling,
-        )
-        support = None
-        if self.distribution == "categorical":
-            support = jnp.linspace(self.value_min, self.value_max, self.atoms)
-        return ActionValues(inputs=atoms.inputs, atoms=atoms, support=support)
-
-    def policy(self, task: Task, state: State) -> Policy:
-        return self.greedy(
-            task, self.values(task, state.params, state.normalizer), self.epsilon_end
-        )
-
-    def explorer(self, task: Task, state: State, warming_up: Array, clock: Clock) -> Policy:
-        epsilon = jnp.where(warming_up, 1.0, self.epsilon(clock))
-        head = HeldEpsilonGreedy(epsilon=epsilon, held=state.extra["noise"])
-        return self.policy(task, state).replace(head=head)
-
-    def init(self, task: Task, key: Key) -> State:
-        network_key, lane_key = jax.random.split(key)
-        params = self.values(task, None, None).atoms.init(network_key)
-        noise = jnp.zeros((self.num_envs, task.action_space.n + 1))
-        extra = {"noise": noise, "since_target": jnp.zeros((), jnp.int32)}
-        state = self.start(task, params, lane_key, target=params, extra=extra)
-        return self.with_replay(task, state, self.prioritized)
+    action_spaces: ClassVar[tuple[type, ...]] = (Discrete,)
 
     def step(self, task: Task, state: State, key: Key, clock: Clock) -> tuple[State, Metrics]:
         noise_key, key = fan_out(key, (2,))
-        noise = EpsilonGreedy().noise(noise_key, (self.num_envs,), task.action_space.n)
+        collect_key, learn_key = fan_out(key, (2,))
+        epsilon = linear_decay(
+            self.epsilon_start, self.epsilon_end, self.exploration_fraction, clock
+        )
+        state, explorer = self.explorer(task, state, epsilon, noise_key, clock)
+        state, steps, metrics = self.collect(task, state, explorer, collect_key, 1)
+        state = self.observe(state, steps)
+        learn = functools.partial(self.learn, task, clock=clock)
+        state, learned = updates.store_and_update(self, learn, state, steps, learn_key, clock)
+        return self.move_target(state), metrics | learned | {"epsilon": epsilon}
+
+    def explorer(
+        self, task: Task, state: State, epsilon: Array, key: Key, clock: Clock
+    ) -> tuple[State, Policy]:
+        """Epsilon-greedy, with dice that are thrown again every `exploration_hold` steps."""
+        noise = EpsilonGreedy().noise(key, (self.num_envs,), task.action_space.n)
         noise = jnp.where(clock.iteration % self.exploration_hold == 0, noise, state.extra["noise"])
-        elapsed = state.extra["since_target"] + self.num_envs
-        extra = {"noise": noise, "since_target": elapsed % self.target_period}
-        state, metrics = super().step(task, state._replace(extra=extra), key, clock)
-        target = polyak(state.target, state.params, self.tau * (elapsed >= self.target_period))
-        return state._replace(target=target), {**metrics, "epsilon": self.epsilon(clock)}
+        epsilon = jnp.where(updates.warming_up(self, clock), 1.0, epsilon)
+        head = HeldEpsilonGreedy(epsilon=epsilon, held=noise)
+        return with_extra(state, noise=noise), self.policy(task, state).replace(head=head)
 
     def learn(
         self, task: Task, state: State, buffer: Replay, keys: Key, clock: Clock
     ) -> tuple[State, Metrics]:
+        """Draw a batch, and take one gradient step."""
         priorities = state.replay.priorities
         if priorities is None:
             index, weight = buffer.draw_uniform(keys[0], self.batch_size), 1.0
@@ -124,45 +130,99 @@ class DQN(OffPolicy, Exploring):
             index, weight = replay.draw_prioritized(
                 priorities, keys[0], self.batch_size, correction
             )
-        batch = self.read(state, buffer, index)
-        following = self.next_atoms(task, state, batch)
+        batch = self.prepare(task, state, updates.read(self, state, buffer, index), weight)
 
-        def loss(params: Tree) -> tuple[Array, Tree]:
-            each, error, q = self.losses(
-                self.values(task, params, state.normalizer), batch, following
-            )
-            total = (weight * each).mean()
-            return total, (error, {"value_loss": total, "q_value": q.mean()})
+        def objective(params: Tree) -> tuple[Array, Tree]:
+            network = self.values(task, params, state.normalizer)
+            q, atoms = network.read(batch.obs)
+            atoms = of_action(atoms, batch.action)
+            outputs = Outputs(network.mean(atoms), q, atoms, params)
+            returned = self.loss(outputs, batch)
+            total, metrics = loss_and_metrics(returned)
+            metrics.pop("priority", None)
+            return total, (returned[1].get("priority", batch.target - outputs.value), metrics)
 
-        params, moments, (error, metrics) = self.descend(loss, state.params, state.optimizer, clock)
+        params, moments, (error, metrics) = self.descend(
+            objective, state.params, state.optimizer, clock
+        )
         if priorities is not None:
             priorities = replay.reprioritize(priorities, index, error, self.priority_exponent)
         storage = state.replay._replace(priorities=priorities)
         return state._replace(params=params, optimizer=moments, replay=storage), metrics
 
-    def next_atoms(self, task: Task, state: State, batch: Batch) -> Float[Array, "N atoms"]:
-        """What the target network expects from the best allowed action in the next state."""
-        target = self.values(task, state.target, state.normalizer)
-        atoms, _ = target.atoms(batch.next_obs)
-        if self.double:
-            q, _ = self.values(task, state.params, state.normalizer)(batch.next_obs)
-        else:
-            q = target.mean(atoms)
-        return pick(atoms.mT, masked(q, batch.next_obs).argmax(-1)[:, None])
+    def prepare(self, task: Task, state: State, steps: replay.Batch, weight: Any) -> Batch:
+        """Bootstrap from the target network's value of the best allowed next action."""
+        online, old = (self.values(task, x, state.normalizer) for x in (state.params, state.target))
+        next_q, _ = online.read(steps.next_obs)
+        next_target_q, atoms = old.read(steps.next_obs)
+        best = (next_q if self.double else next_target_q).argmax(-1)
+        next_atoms = jnp.where(steps.discount[:, None] > 0, of_action(atoms, best), 0.0)
+        return Batch(
+            **steps._replace(weight=weight)._asdict(),
+            target=steps.bootstrap(old.mean(next_atoms)),
+            target_q=old.read(steps.obs)[0],
+            next_target_q=next_target_q,
+            next_q=next_q,
+            next_atoms=next_atoms,
+        )
 
-    def losses(
-        self, network: ActionValues, batch: Batch, following: Float[Array, "N atoms"]
-    ) -> tuple[Float[Array, "N"], Float[Array, "N"], Float[Array, "N"]]:
-        """For each sample: its loss, the error that sets its priority, and its Q value."""
-        atoms = pick(network.atoms(batch.obs)[0].mT, batch.action[:, None])
-        reward, discount, q = batch.reward[:, None], batch.discount[:, None], network.mean(atoms)
-        following = jnp.where(discount > 0, following, 0.0)
+    def loss(self, outputs: Outputs, batch: Batch) -> tuple[Array, Metrics]:
+        """The number to minimise for one batch, and metrics. Override it to change DQN.
+
+        Among the metrics, `priority` is each step's error, by which prioritised replay draws it.
+        """
+        reward, discount = batch.reward[:, None], batch.discount[:, None]
         if self.distribution == "categorical":
-            shifted = td_target(reward, discount, network.support)
-            loss = distributional.categorical_loss(atoms, shifted, following, network.support)
-            return loss, loss, q
-        target = td_target(reward, discount, following)
-        if self.distribution == "quantile":
-            loss = distributional.quantile_loss(atoms, target)
-            return loss, loss, q
-        return jnp.asarray(optax.huber_loss(q, target[:, 0])), target[:, 0] - q, q
+            shifted = reward + discount * self.support
+            each = error = categorical_loss(outputs.atoms, shifted, batch.next_atoms, self.support)
+        elif self.distribution == "quantile":
+            each = error = quantile_loss(outputs.atoms, reward + discount * batch.next_atoms)
+        else:
+            error = batch.target - outputs.value
+            each = optax.huber_loss(error)
+        total = (batch.weight * each).mean()
+        return total, {"value_loss": total, "q_value": outputs.value.mean(), "priority": error}
+
+    def move_target(self, state: State) -> State:
+        elapsed = state.extra["since_target"] + self.num_envs
+        share = self.tau * (elapsed >= self.target_period)
+        target = optax.incremental_update(state.params, state.target, share)
+        return with_extra(state._replace(target=target), since_target=elapsed % self.target_period)
+
+    @property
+    def support(self) -> Float[Array, "atoms"]:
+        """The returns that categorical atoms stand for."""
+        return jnp.linspace(self.value_min, self.value_max, self.atoms)
+
+    def values(self, task: Task, params: Tree, normalizer: Tree) -> ActionValues:
+        shape = {"outputs": task.action_space.n, "atoms": self.atoms if self.distribution else 1}
+        atoms = self.build(task, params, normalizer, **shape, gain=0.1, dueling=self.dueling)
+        support = self.support if self.distribution == "categorical" else None
+        return ActionValues(inputs=atoms.inputs, atoms=atoms, support=support)
+
+    def policy(self, task: Task, state: State) -> Policy:
+        values = self.values(task, state.params, state.normalizer)
+        return self.greedy(task, values, self.epsilon_end)
+
+    def init(self, task: Task, key: Key) -> State:
+        network_key, lane_key = jax.random.split(key)
+        params = self.values(task, None, None).atoms.init(network_key)
+        noise = jnp.zeros((self.num_envs, task.action_space.n + 1))
+        extra = {"noise": noise, "since_target": jnp.zeros((), jnp.int32)}
+        state = self.start(task, params, lane_key, target=params, extra=extra)
+        return updates.with_replay(self, task, state, self.prioritized)
+
+    def steps_per_iteration(self, task: Task) -> int:
+        return self.num_envs
+
+    def validate(self) -> None:
+        updates.validate_replay(self)
+        low, high = self.value_min, self.value_max
+        if isinstance(low, float) and isinstance(high, float) and low >= high:
+            raise InputError(f"value_min ({low}) must be below value_max ({high}).")
+        if self.target_period >= 2**30:
+            raise InputError(f"target_period must be below 2**30, got {self.target_period}.")
+
+    def check(self, task: Task) -> None:
+        super().check(task)
+        updates.check_replay(self, task)

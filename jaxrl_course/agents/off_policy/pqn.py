@@ -6,18 +6,20 @@ import flax.linen as nn
 import jax
 from jaxtyping import Array
 
-from jaxrl_course.agents.agent import Clock, State
-from jaxrl_course.agents.neural import Exploring, check_recurrent
-from jaxrl_course.agents.on_policy.actor_critic import (
-    epochs,
-    minibatches,
-    rollout_length,
-    trace_lambda,
-)
+from jaxrl_course.agents.agent import Clock, State, linear_decay
+from jaxrl_course.agents.checks import check_recurrent
+from jaxrl_course.agents.neural import OnlineAgent
 from jaxrl_course.backends.kernels import pick
-from jaxrl_course.core.settings import setting
+from jaxrl_course.core.settings import (
+    COUNT,
+    FRACTION,
+    POSITIVE,
+    UNIT,
+    setting,
+)
 from jaxrl_course.core.trees import take
 from jaxrl_course.core.types import Key, Metrics, Tree
+from jaxrl_course.envs.spaces import Discrete
 from jaxrl_course.envs.task import Task
 from jaxrl_course.networks.modules import Torso
 from jaxrl_course.networks.network import Neural
@@ -27,46 +29,33 @@ from jaxrl_course.ops.returns import lambda_returns
 from jaxrl_course.rollout.minibatches import check_minibatches, scan_minibatches
 
 
-class PQN(Exploring):
+class PQN(OnlineAgent):
     """Q-learning for many lanes. Layer normalisation keeps it stable."""
 
-    rollout_length: int = rollout_length(32)
-    epochs: int = epochs(4)
-    minibatches: int = minibatches(8)
-    trace_lambda: float = trace_lambda(0.8)
+    epsilon_start: float = setting(1.0, "Exploration rate at first.", UNIT)
+    epsilon_end: float = setting(0.05, "Exploration rate at last.", UNIT)
+    exploration_fraction: float = setting(0.3, "Share of the run over which it falls.", FRACTION)
+    rollout_length: int = setting(32, "Steps in each environment for one iteration.", POSITIVE)
+    epochs: int = setting(4, "Passes over each rollout.", COUNT)
+    minibatches: int = setting(8, "Gradient steps in each pass.", POSITIVE)
+    trace_lambda: float = setting(
+        0.8, "0 bootstraps after one step; 1 sums the whole rollout.", UNIT
+    )
     recurrent: bool = setting(False, "Give the network a GRU.")
     num_envs: int = 32
     activation: str = "relu"
     normalize_rewards: bool = True
     max_grad_norm: float | None = 10.0
 
+    action_spaces: ClassVar[tuple[type, ...]] = (Discrete,)
     supports_memory: ClassVar[bool] = True
-
-    def validate(self) -> None:
-        check_recurrent(self, self.recurrent)
-        check_minibatches(self.num_envs, self.rollout_length, self.minibatches, self.has_memory)
-
-    def steps_per_iteration(self, task: Task) -> int:
-        return self.num_envs * self.rollout_length
-
-    def torso(self) -> nn.Module:
-        return Torso(self.hidden, self.activation, layer_norm=True, recurrent=self.recurrent)
-
-    def values(self, task: Task, params: Tree, normalizer: Tree) -> Neural:
-        return self.build(task, params, normalizer, outputs=task.action_space.n, gain=0.1)
-
-    def policy(self, task: Task, state: State) -> Policy:
-        return self.greedy(
-            task, self.values(task, state.params, state.normalizer), self.epsilon_end
-        )
-
-    def init(self, task: Task, key: Key) -> State:
-        network_key, lane_key = jax.random.split(key)
-        return self.start(task, self.values(task, None, None).init(network_key), lane_key)
 
     def step(self, task: Task, state: State, key: Key, clock: Clock) -> tuple[State, Metrics]:
         rollout_key, shuffle_key = jax.random.split(key)
-        policy = self.policy(task, state).replace(head=EpsilonGreedy(epsilon=self.epsilon(clock)))
+        epsilon = linear_decay(
+            self.epsilon_start, self.epsilon_end, self.exploration_fraction, clock
+        )
+        policy = self.policy(task, state).replace(head=EpsilonGreedy(epsilon=epsilon))
         state, steps, metrics = self.collect(task, state, policy, rollout_key, self.rollout_length)
         next_q = policy.network.before_and_after(steps, take(steps.carry, 0), steps.output)[1]
         next_value = masked(next_q, steps.next_obs).max(-1)
@@ -92,7 +81,27 @@ class PQN(Exploring):
         (params, moments), learned = scan_minibatches(
             update, first, data, shuffle_key, self.epochs, self.minibatches, self.has_memory
         )
-        metrics |= {name: x.mean() for name, x in learned.items()} | {
-            "epsilon": self.epsilon(clock)
-        }
+        metrics |= {name: x.mean() for name, x in learned.items()} | {"epsilon": epsilon}
         return self.observe(state._replace(params=params, optimizer=moments), steps), metrics
+
+    def validate(self) -> None:
+        check_recurrent(self)
+        check_minibatches(self.num_envs, self.rollout_length, self.minibatches, self.has_memory)
+
+    def steps_per_iteration(self, task: Task) -> int:
+        return self.num_envs * self.rollout_length
+
+    def torso(self) -> nn.Module:
+        return Torso(self.hidden, self.activation, layer_norm=True, recurrent=self.recurrent)
+
+    def values(self, task: Task, params: Tree, normalizer: Tree) -> Neural:
+        return self.build(task, params, normalizer, outputs=task.action_space.n, gain=0.1)
+
+    def policy(self, task: Task, state: State) -> Policy:
+        return self.greedy(
+            task, self.values(task, state.params, state.normalizer), self.epsilon_end
+        )
+
+    def init(self, task: Task, key: Key) -> State:
+        network_key, lane_key = jax.random.split(key)
+        return self.start(task, self.values(task, None, None).init(network_key), lane_key)

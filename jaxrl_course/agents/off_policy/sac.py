@@ -1,121 +1,164 @@
 """Soft actor-critic (Haarnoja et al., 2018), and its discrete form (Christodoulou, 2019)."""
 
-from typing import Any
+import functools
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 from jaxtyping import Array, Float
 
 from jaxrl_course.agents.agent import Clock, State
-from jaxrl_course.agents.neural import NeuralAgent
-from jaxrl_course.agents.off_policy.critics import init_critics, q_values
-from jaxrl_course.agents.off_policy.updates import OffPolicy, tau
-from jaxrl_course.backends.kernels import pick
-from jaxrl_course.core.settings import POSITIVE, UNIT, setting
-from jaxrl_course.core.types import Key, Metrics, Tree
-from jaxrl_course.envs.spaces import Box
-from jaxrl_course.envs.task import Task
+from jaxrl_course.agents.checks import check_privileged
+from jaxrl_course.agents.critics import critics_of, soft_policy
+from jaxrl_course.agents.neural import OnlineAgent, loss_and_metrics
+from jaxrl_course.agents.off_policy import updates
+from jaxrl_course.agents.off_policy.updates import RATE
+from jaxrl_course.backends.random import fan_out
+from jaxrl_course.core.settings import FRACTION, NAMES, NON_NEGATIVE, POSITIVE, UNIT, setting
+from jaxrl_course.core.types import Key, Metrics, Tree, action_mask
+from jaxrl_course.envs.task import Task, actions_of
 from jaxrl_course.networks.policy import Policy
-from jaxrl_course.ops import distributions
-from jaxrl_course.ops.losses import polyak, soft_value
-from jaxrl_course.ops.returns import td_target
-from jaxrl_course.rollout.replay import Batch
+from jaxrl_course.rollout import replay
+from jaxrl_course.rollout.replay import Replay
 
 
-def soft_policy(agent: NeuralAgent, task: Task, params: Tree, normalizer: Tree) -> Any:
-    """A squashed Gaussian whose spread depends on the state, or a softmax."""
-    space = task.action_space
-    continuous = isinstance(space, Box)
-    outputs = 2 * space.size if continuous else space.n
-    network = agent.build(task, params, normalizer, outputs=outputs, gain=0.01)
-    head = distributions.SquashedGaussian() if continuous else distributions.Categorical()
-    return Policy(network=network, head=head, action_space=space)
+class Batch(NamedTuple):
+    """Replayed steps, and what the networks give for them with no gradient."""
+
+    obs: Tree
+    action: Array
+    reward: Float[Array, "N"]  # scaled, and summed over `n_steps`
+    discount: Float[Array, "N"]  # of the value of `next_obs`; 0 after a termination
+    next_obs: Tree
+    target: Float[Array, "N"]  # for the critics
+    target_q: Float[Array, "critics N"]  # the target critics' values of `action`
+    next_policy_q: Float[Array, "N"]  # the smaller target critic's value of the policy
+    next_entropy: Float[Array, "N"]
+    target_entropy: Any  # a number, or [N] for discrete actions
 
 
-def soft_state_value(
-    agent: NeuralAgent,
-    task: Task,
-    policy: Any,
-    critics: list[Tree],
-    obs: Tree,
-    temperature: Any,
-    key: Key,
-) -> tuple[Float[Array, "N"], Float[Array, "N"]]:
-    """The policy's soft value and entropy: exact if discrete, from one sample if continuous."""
-    output, normalizer = policy.outputs(obs)[0], policy.network.normalizer
-    if isinstance(task.action_space, Box):
-        noise = policy._noise(key, output.shape[:-1])
-        action, log_prob = policy.head.sample_and_log_prob(output, noise)
-        q = q_values(agent, task, critics, normalizer, obs, action)
-        return soft_value(q, log_prob, temperature), -log_prob
-    log_probs, q = policy.head.log_probs(output), q_values(agent, task, critics, normalizer, obs)
-    each = jnp.where(distributions.allowed(output), soft_value(q, log_probs, temperature), 0.0)
-    return (jnp.exp(log_probs) * each).sum(-1), policy.head.entropy(output)
+class Outputs(NamedTuple):
+    """What the networks give for a batch. Each gradient reaches only the network named."""
+
+    q: Float[Array, "critics N"]  # the critics' values of the action taken
+    policy_q: Float[Array, "N"]  # the actor's worth, to the smaller critic
+    entropy: Float[Array, "N"]  # the actor's
+    policy: Float[Array, "N outputs"]  # the actor's logits, or means and log standard deviations
+    log_temperature: Float[Array, ""]
+    params: Tree
 
 
-def taken_values(
-    agent: NeuralAgent, task: Task, critics: list[Tree], normalizer: Tree, batch: Batch
-) -> Float[Array, "critics N"]:
-    """Each critic's value of the actions in `batch`."""
-    if isinstance(task.action_space, Box):
-        return q_values(agent, task, critics, normalizer, batch.obs, batch.action)
-    return pick(q_values(agent, task, critics, normalizer, batch.obs), batch.action)
-
-
-class SAC(OffPolicy):
+class SAC(OnlineAgent):
     """Soft actor-critic with twin critics and a learned temperature."""
 
-    tau: float = tau(0.01)
+    batch_size: int = setting(128, "Transitions in one gradient step.", POSITIVE)
+    updates_per_step: float = setting(
+        4, "Updates for each step of all environments; 0.25 is one in four.", RATE, static=True
+    )
+    buffer_size: int = setting(51_200, "Transitions that each run keeps.", POSITIVE)
+    warmup_steps: int = setting(1_024, "Random transitions before learning.", NON_NEGATIVE)
+    n_steps: int = setting(1, "Rewards summed before bootstrapping.", POSITIVE)
+    tau: float = setting(0.01, "Share of the online network mixed into the target.", FRACTION)
     initial_temperature: float = setting(0.2, "First weight of the entropy.", POSITIVE)
     target_entropy: float = setting(-1.0, "For each dimension of a continuous action.")
     target_entropy_share: float = setting(0.3, "Of the largest entropy, if discrete.", UNIT)
-    updates_per_step: float = 4
+    clip_separately: bool = setting(False, "Clip each network's gradient on its own.")
+    privileged: tuple[str, ...] = setting((), "Entries of obs that only the critic sees.", NAMES)
+    num_envs: int = 8
+    activation: str = "relu"
     learning_rate: float = 2e-3
 
+    def step(self, task: Task, state: State, key: Key, clock: Clock) -> tuple[State, Metrics]:
+        collect_key, learn_key = fan_out(key, (2,))
+        explorer = updates.explorer(self, task, state, clock)
+        state, steps, metrics = self.collect(task, state, explorer, collect_key, 1)
+        state = self.observe(state, steps)
+        learn = functools.partial(self.learn, task, clock=clock)
+        state, learned = updates.store_and_update(self, learn, state, steps, learn_key, clock)
+        return state, metrics | learned
+
+    def learn(
+        self, task: Task, state: State, buffer: Replay, keys: Key, clock: Clock
+    ) -> tuple[State, Metrics]:
+        """Draw a batch, take one step on all three losses, and move the target critics."""
+        steps = updates.read(self, state, buffer, buffer.draw_uniform(keys[0], self.batch_size))
+        next_key, actor_key = jax.random.split(keys[1])
+        batch = self.prepare(task, state, steps, next_key)
+        judges = critics_of(self, task, state.params["critics"], state.normalizer)
+
+        def objective(params: Tree) -> tuple[Array, Metrics]:
+            q = judges.replace(members=params["critics"]).of_action(batch.obs, batch.action)
+            actor = self.policy(task, state._replace(params=params))
+            policy, _ = actor.outputs(batch.obs)
+            policy_q, entropy = judges.of_policy(actor, policy, batch.obs, actor_key)
+            outputs = Outputs(q, policy_q, entropy, policy, params["log_temperature"], params)
+            return loss_and_metrics(self.loss(outputs, batch))
+
+        params, moments, metrics = self.descend(objective, state.params, state.optimizer, clock)
+        target = optax.incremental_update({"critics": params["critics"]}, state.target, self.tau)
+        return state._replace(params=params, optimizer=moments, target=target), metrics
+
+    def prepare(self, task: Task, state: State, steps: replay.Batch, key: Key) -> Batch:
+        """Bootstrap from the next state's soft value: its action value plus an entropy bonus."""
+        actor, temperature = self.policy(task, state), jnp.exp(state.params["log_temperature"])
+        old = critics_of(self, task, state.target["critics"], state.normalizer)
+        next_policy, _ = actor.outputs(steps.next_obs)
+        next_q, next_entropy = old.of_policy(actor, next_policy, steps.next_obs, key)
+        return Batch(
+            obs=steps.obs,
+            action=steps.action,
+            reward=steps.reward,
+            discount=steps.discount,
+            next_obs=steps.next_obs,
+            target=steps.bootstrap(next_q + temperature * next_entropy),
+            target_q=old.of_action(steps.obs, steps.action),
+            next_policy_q=next_q,
+            next_entropy=next_entropy,
+            target_entropy=self.wanted_entropy(task, steps.obs),
+        )
+
+    def loss(self, outputs: Outputs, batch: Batch) -> tuple[Array, Metrics]:
+        """The sum of the three losses for one batch, and metrics. Override it to change SAC."""
+        temperature = jax.lax.stop_gradient(jnp.exp(outputs.log_temperature))
+        value_loss = 0.5 * ((outputs.q - batch.target) ** 2).mean()
+        policy_loss = -(outputs.policy_q + temperature * outputs.entropy).mean()
+        excess = jax.lax.stop_gradient(outputs.entropy - batch.target_entropy).mean()
+        return value_loss + policy_loss + outputs.log_temperature * excess, {
+            "value_loss": value_loss,
+            "policy_loss": policy_loss,
+            "entropy": outputs.entropy.mean(),
+            "q_value": outputs.q.mean(),
+            "temperature": temperature,
+        }
+
+    def wanted_entropy(self, task: Task, obs: Tree) -> Any:
+        space, mask = actions_of(task), action_mask(obs)
+        if space.dimensions:
+            return self.target_entropy * space.dimensions
+        choices = space.outputs if mask is None else jnp.count_nonzero(mask, -1)
+        return self.target_entropy_share * jnp.log(jnp.maximum(choices, 1))
+
     def policy(self, task: Task, state: State) -> Policy:
-        return soft_policy(self, task, state.params["actor"], state.normalizer)
+        return soft_policy(self, task, state.params["actor"], state.normalizer, self.privileged)
 
     def init(self, task: Task, key: Key) -> State:
         actor_key, critic_key, lane_key = jax.random.split(key, 3)
         params = {
-            "actor": soft_policy(self, task, None, None).network.init(actor_key),
-            "critics": init_critics(self, task, critic_key),
+            "actor": soft_policy(self, task, None, None, self.privileged).network.init(actor_key),
+            "critics": critics_of(self, task, None, None).init(critic_key),
             "log_temperature": jnp.log(self.initial_temperature),
         }
-        return self.with_replay(task, self.start(task, params, lane_key, target=params["critics"]))
+        state = self.start(task, params, lane_key, target={"critics": params["critics"]})
+        return updates.with_replay(self, task, state)
 
-    def update(
-        self, task: Task, state: State, batch: Batch, key: Key, clock: Clock
-    ) -> tuple[State, Metrics]:
-        next_key, actor_key = jax.random.split(key)
-        policy, temperature = self.policy(task, state), jnp.exp(state.params["log_temperature"])
-        next_value, _ = soft_state_value(
-            self, task, policy, state.target, batch.next_obs, temperature, next_key
-        )
-        target = td_target(batch.reward, batch.discount, next_value)
-        if isinstance(task.action_space, Box):
-            wanted = self.target_entropy * task.action_space.size
-        else:
-            choices = distributions.allowed(policy.outputs(batch.obs)[0]).sum(-1)
-            wanted = self.target_entropy_share * jnp.log(jnp.maximum(choices, 1))
+    def steps_per_iteration(self, task: Task) -> int:
+        return self.num_envs
 
-        def loss(params: Tree) -> tuple[Array, Metrics]:
-            """Three losses in one sum. Each reaches only its own parameters."""
-            q = taken_values(self, task, params["critics"], state.normalizer, batch)
-            actor = soft_policy(self, task, params["actor"], state.normalizer)
-            value, entropy = soft_state_value(
-                self, task, actor, state.params["critics"], batch.obs, temperature, actor_key
-            )
-            value_loss, policy_loss = 0.5 * ((q - target) ** 2).mean(), -value.mean()
-            excess = jax.lax.stop_gradient(entropy - wanted).mean()
-            return value_loss + policy_loss + params["log_temperature"] * excess, {
-                "value_loss": value_loss,
-                "policy_loss": policy_loss,
-                "entropy": entropy.mean(),
-                "q_value": q.mean(),
-                "temperature": temperature,
-            }
+    def validate(self) -> None:
+        updates.validate_replay(self)
 
-        params, moments, metrics = self.descend(loss, state.params, state.optimizer, clock)
-        target = polyak(state.target, params["critics"], self.tau)
-        return state._replace(params=params, optimizer=moments, target=target), metrics
+    def check(self, task: Task) -> None:
+        super().check(task)
+        check_privileged(self.privileged, task)
+        updates.check_replay(self, task)

@@ -1,74 +1,80 @@
 """Twin delayed DDPG (Fujimoto et al., 2018). DDPG is the case without its three changes."""
 
-from typing import ClassVar
+import functools
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
+import optax
 from jaxtyping import Array
 
-from jaxrl_course.agents.agent import Clock, State
-from jaxrl_course.agents.off_policy.critics import init_critics, q_values
-from jaxrl_course.agents.off_policy.updates import OffPolicy, tau
+from jaxrl_course.agents.agent import Clock, State, with_extra
+from jaxrl_course.agents.checks import check_privileged
+from jaxrl_course.agents.critics import critics_of
+from jaxrl_course.agents.neural import OnlineAgent
+from jaxrl_course.agents.off_policy import updates
+from jaxrl_course.agents.off_policy.updates import RATE
 from jaxrl_course.backends import random
-from jaxrl_course.core.settings import COUNT, NON_NEGATIVE, setting
+from jaxrl_course.backends.random import fan_out
+from jaxrl_course.core.settings import COUNT, FRACTION, NAMES, NON_NEGATIVE, POSITIVE, setting
 from jaxrl_course.core.types import Key, Metrics, Tree
 from jaxrl_course.envs.spaces import Box
 from jaxrl_course.envs.task import Task
 from jaxrl_course.networks.policy import Policy
-from jaxrl_course.ops import exploration
-from jaxrl_course.ops.losses import polyak
-from jaxrl_course.ops.returns import td_target
-from jaxrl_course.rollout.replay import Batch
+from jaxrl_course.ops.exploration import NoisyDeterministic
+from jaxrl_course.rollout.replay import Replay
 
 
-class TD3(OffPolicy):
+class TD3(OnlineAgent):
     """A deterministic actor for continuous actions. Noise is in half-widths of the bounds."""
 
-    tau: float = tau(0.02)
+    batch_size: int = setting(128, "Transitions in one gradient step.", POSITIVE)
+    updates_per_step: float = setting(
+        4, "Updates for each step of all environments; 0.25 is one in four.", RATE, static=True
+    )
+    buffer_size: int = setting(51_200, "Transitions that each run keeps.", POSITIVE)
+    warmup_steps: int = setting(1_024, "Random transitions before learning.", NON_NEGATIVE)
+    n_steps: int = setting(1, "Rewards summed before bootstrapping.", POSITIVE)
+    tau: float = setting(0.02, "Share of the online network mixed into the target.", FRACTION)
     exploration_noise: float = setting(0.2, "Standard deviation when acting.", NON_NEGATIVE)
     target_noise: float = setting(0.2, "Standard deviation of the target's action.", NON_NEGATIVE)
     target_noise_clip: float = setting(0.5, "Largest size of that noise.", NON_NEGATIVE)
     policy_delay: int = setting(2, "Critic updates for each actor update.", COUNT)
     critics: int = setting(2, "The target takes the smallest of this many.", COUNT)
-    updates_per_step: float = 4
+    privileged: tuple[str, ...] = setting((), "Entries of obs that only the critic sees.", NAMES)
+    num_envs: int = 8
+    activation: str = "relu"
     learning_rate: float = 2e-3
 
     action_spaces: ClassVar[tuple[type, ...]] = (Box,)
 
-    def actor(self, task: Task, params: Tree, normalizer: Tree) -> Policy:
-        network = self.build(task, params, normalizer, outputs=task.action_space.size, gain=0.01)
-        head = exploration.NoisyDeterministic(std=self.exploration_noise)
-        return Policy(network=network, head=head, action_space=task.action_space)
+    def step(self, task: Task, state: State, key: Key, clock: Clock) -> tuple[State, Metrics]:
+        collect_key, learn_key = fan_out(key, (2,))
+        explorer = updates.explorer(self, task, state, clock)
+        state, steps, metrics = self.collect(task, state, explorer, collect_key, 1)
+        state = self.observe(state, steps)
+        learn = functools.partial(self.learn, task, clock=clock)
+        state, learned = updates.store_and_update(self, learn, state, steps, learn_key, clock)
+        return state, metrics | learned
 
-    def policy(self, task: Task, state: State) -> Policy:
-        return self.actor(task, state.params["actor"], state.normalizer)
-
-    def init(self, task: Task, key: Key) -> State:
-        actor_key, critic_key, lane_key = jax.random.split(key, 3)
-        params = {
-            "actor": self.build(task, outputs=task.action_space.size, gain=0.01).init(actor_key),
-            "critics": init_critics(self, task, critic_key, self.critics),
-        }
-        moments = {name: self.optimizer_state(part) for name, part in params.items()}
-        waiting = jnp.zeros((), jnp.int32)  # critic updates since the actor's last
-        state = self.start(task, params, lane_key, optimizer=moments, target=params, extra=waiting)
-        return self.with_replay(task, state)
-
-    def update(
-        self, task: Task, state: State, batch: Batch, key: Key, clock: Clock
+    def learn(
+        self, task: Task, state: State, buffer: Replay, keys: Key, clock: Clock
     ) -> tuple[State, Metrics]:
+        """Draw a batch and fit the critics. Every `policy_delay` times, move the rest too."""
+        batch = updates.read(self, state, buffer, buffer.draw_uniform(keys[0], self.batch_size))
+
         def act(params: Tree, obs: Tree) -> Array:
             actor = self.actor(task, params, state.normalizer)
             return actor.head.mode(actor.outputs(obs)[0])
 
         def q(critics: list[Tree], obs: Tree, action: Array) -> Array:
-            return q_values(self, task, critics, state.normalizer, obs, action)
+            return critics_of(self, task, critics, state.normalizer).of_action(obs, action)
 
-        noise = self.target_noise * random.normal(key, batch.action.shape)
+        noise = self.target_noise * random.normal(keys[1], batch.action.shape)
         noise = jnp.clip(noise, -self.target_noise_clip, self.target_noise_clip)
         next_action = jnp.clip(act(state.target["actor"], batch.next_obs) + noise, -1.0, 1.0)
         next_value = q(state.target["critics"], batch.next_obs, next_action).min(0)
-        target = td_target(batch.reward, batch.discount, next_value)
+        target = batch.bootstrap(next_value)
 
         def critic_loss(critics: list[Tree]) -> tuple[Array, Metrics]:
             values = q(critics, batch.obs, batch.action)
@@ -84,9 +90,10 @@ class TD3(OffPolicy):
                 return -q(critics[:1], batch.obs, act(params, batch.obs)).mean(), None
 
             actor, moments, _ = self.descend(loss, actor, moments, clock)
-            return actor, moments, polyak(target, {"actor": actor, "critics": critics}, self.tau)
+            online = {"actor": actor, "critics": critics}
+            return actor, moments, optax.incremental_update(online, target, self.tau)
 
-        waiting = (state.extra + 1) % self.policy_delay
+        waiting = (state.extra["since_actor"] + 1) % self.policy_delay
         current = (state.params["actor"], state.optimizer["actor"], state.target)
         actor, actor_moments, targets = jax.lax.cond(
             waiting == 0, move_actor, lambda *x: x, *current
@@ -95,5 +102,37 @@ class TD3(OffPolicy):
             params={"actor": actor, "critics": critics},
             optimizer={"actor": actor_moments, "critics": critic_moments},
             target=targets,
-            extra=waiting,
+            extra={"since_actor": waiting},
         ), metrics
+
+    def actor(self, task: Task, params: Tree, normalizer: Tree) -> Any:
+        network = self.build(task, params, normalizer, outputs=task.action_space.size, gain=0.01)
+        head = NoisyDeterministic(std=self.exploration_noise)
+        return Policy(
+            network=network.without(self.privileged), head=head, action_space=task.action_space
+        )
+
+    def policy(self, task: Task, state: State) -> Policy:
+        return self.actor(task, state.params["actor"], state.normalizer)
+
+    def init(self, task: Task, key: Key) -> State:
+        actor_key, critic_key, lane_key = jax.random.split(key, 3)
+        params = {
+            "actor": self.actor(task, None, None).network.init(actor_key),
+            "critics": critics_of(self, task, None, None).init(critic_key, self.critics),
+        }
+        moments = {name: self.optimizer_state(part) for name, part in params.items()}
+        state = self.start(task, params, lane_key, optimizer=moments, target=params)
+        state = with_extra(state, since_actor=jnp.zeros((), jnp.int32))
+        return updates.with_replay(self, task, state)
+
+    def steps_per_iteration(self, task: Task) -> int:
+        return self.num_envs
+
+    def validate(self) -> None:
+        updates.validate_replay(self)
+
+    def check(self, task: Task) -> None:
+        super().check(task)
+        check_privileged(self.privileged, task)
+        updates.check_replay(self, task)

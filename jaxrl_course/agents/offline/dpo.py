@@ -60,10 +60,10 @@ class DPO(NeuralAgent):
         network_key, pair_key = jax.random.split(key)
         params = self.stochastic(task).network.init(network_key)
         drawn = draw_comparisons(task, pair_key, self.pairs) if self.chosen is None else None
-        return State(params, self.optimizer_state(params), replay=drawn)
+        return State(params, self.optimizer_state(params), data=drawn)
 
     def step(self, task: Any, state: State, key: Key, clock: Clock) -> tuple[State, Metrics]:
-        sides = state.replay or (self.chosen, self.rejected)
+        sides = state.data or (self.chosen, self.rejected)
         index = random.integers(key, (self.batch_size,), len(sides[0]))
         pair = jnp.stack([jnp.asarray(side, jnp.int32)[index] for side in sides])
         reference = log_probability(task, None, pair)

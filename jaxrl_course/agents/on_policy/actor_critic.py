@@ -1,91 +1,97 @@
-"""What the on-policy actor-critic methods share."""
+"""A stochastic policy and its state values: two networks, or two layers on one torso."""
 
-from typing import Any, ClassVar
+from typing import Any
 
 import jax
 from jaxtyping import Array, Float
 
 from jaxrl_course.agents.agent import State
-from jaxrl_course.agents.neural import OnlineAgent
-from jaxrl_course.core.settings import COUNT, NON_NEGATIVE, POSITIVE, UNIT, setting
-from jaxrl_course.core.types import Key, Transition, Tree
-from jaxrl_course.envs.joint_spaces import EVERY_SPACE
+from jaxrl_course.core.pytree import Node
+from jaxrl_course.core.types import Key, Metrics, Tree
 from jaxrl_course.envs.task import Task
+from jaxrl_course.networks.modules import OUTPUT_LAYER
 from jaxrl_course.networks.network import Neural
 from jaxrl_course.networks.policy import Policy
-from jaxrl_course.ops.returns import gae
+from jaxrl_course.ops.distributions import LateSquashedGaussian
+from jaxrl_course.ops.returns import explained_variance
 
 
-def entropy_coef(default: float) -> Any:
-    return setting(default, "Weight of the entropy bonus.", NON_NEGATIVE)
+class ActorCritic(Node):
+    """Both networks, with their parameters: `params["actor"]` and `params["critic"]`."""
+
+    actor: Policy
+    critic: Neural  # The value is its first output.
+    shared: bool  # The critic's parameters are then only its output layer.
+
+    @staticmethod
+    def of(
+        agent: Any,
+        task: Task,
+        params: Tree,
+        normalizer: Tree,
+        *,
+        shared: bool,
+        values: int = 1,
+        squash: bool = False,
+    ) -> "ActorCritic":
+        """`params` is None before there are any."""
+        ours, theirs = (None, None) if params is None else (params["actor"], params["critic"])
+        actor = agent.stochastic(task, ours, normalizer)
+        actor = actor.replace(network=actor.network.without(agent.privileged))
+        if squash:
+            actor = actor.replace(head=actor.action_space.distribution(LateSquashedGaussian()))
+        if shared and params is not None:
+            theirs = params["actor"] | params["critic"]
+        critic = agent.build(task, theirs, normalizer, outputs=values)
+        return ActorCritic(actor=actor, critic=critic, shared=shared)
+
+    def init(self, actor_key: Key, critic_key: Key) -> Tree:
+        actor: Any = self.actor.network
+        critic = self.critic.init(critic_key)
+        if self.shared:
+            critic = {OUTPUT_LAYER: critic[OUTPUT_LAYER]}
+        return {"actor": actor.init(actor_key), "critic": critic}
+
+    def value(self, obs: Tree) -> Float[Array, "*batch"]:
+        return self.critic(obs)[0][..., 0]
+
+    def __call__(
+        self, obs: Tree, carries: Tree = ((), ()), done: Any = None
+    ) -> tuple[Float[Array, "*batch outputs"], Float[Array, "*batch values"]]:
+        """The actor's and the critic's outputs.
+
+        Networks with memory take (time, lane), from their first `carries`, forgetting at `done`.
+        """
+        actor: Any = self.actor.network
+        if self.shared:
+            (output, features), _ = actor.with_features().unroll(obs, carries[0], done)
+            layer = self.critic.params[OUTPUT_LAYER]
+            values = features @ layer["kernel"] + layer["bias"]
+        else:
+            output, _ = actor.unroll(obs, carries[0], done)
+            values, _ = self.critic.unroll(obs, carries[1], done)
+        return self.actor._constrain(output, obs), values
 
 
-def value_coef() -> Any:
-    return setting(0.5, "Weight of the critic's loss.", NON_NEGATIVE)
+def first_state(agent: Any, task: Task, key: Key) -> State:
+    """For an agent whose `networks` gives an ActorCritic."""
+    actor_key, critic_key, lane_key = jax.random.split(key, 3)
+    return agent.start(task, agent.networks(task, None, None).init(actor_key, critic_key), lane_key)
 
 
-def clip_range() -> Any:
-    return setting(0.2, "How far the probability ratio may leave 1.", POSITIVE)
-
-
-def rollout_length(default: int) -> Any:
-    return setting(default, "Steps in each environment for one iteration.", POSITIVE)
-
-
-def trace_lambda(default: float) -> Any:
-    return setting(default, "0 bootstraps after one step; 1 sums the whole rollout.", UNIT)
-
-
-def epochs(default: int) -> Any:
-    return setting(default, "Passes over each rollout.", COUNT)
-
-
-def minibatches(default: int) -> Any:
-    return setting(default, "Gradient steps in each pass.", POSITIVE)
-
-
-class TwoNetworks(OnlineAgent):
-    """Separate networks for a stochastic policy and its state values."""
-
-    normalize_rewards: bool = True
-
-    action_spaces: ClassVar[tuple[type, ...]] = EVERY_SPACE
-
-    def actor(self, task: Task, params: Tree, state: State) -> Any:
-        return self.stochastic(task, params["actor"], state.normalizer)
-
-    def critic(self, task: Task, params: Tree, state: State) -> Neural:
-        return self.build(task, params["critic"], state.normalizer, outputs=self.value_outputs)
-
-    @property
-    def value_outputs(self) -> int:
-        return 1
-
-    def policy(self, task: Task, state: State) -> Policy:
-        return self.actor(task, state.params, state)
-
-    def init(self, task: Task, key: Key) -> State:
-        actor_key, critic_key, lane_key = jax.random.split(key, 3)
-        blank = State({"actor": None, "critic": None})
-        params = {
-            "actor": self.actor(task, blank.params, blank).network.init(actor_key),
-            "critic": self.critic(task, blank.params, blank).init(critic_key),
-        }
-        return self.start(task, params, lane_key)
-
-
-class ActorCritic(TwoNetworks):
-    """Learns from fixed-length rollouts, with generalised advantage estimates."""
-
-    rollout_length: int = rollout_length(64)
-    trace_lambda: float = trace_lambda(0.95)
-    max_grad_norm: float | None = 0.5
-
-    def steps_per_iteration(self, task: Task) -> int:
-        return self.num_envs * self.rollout_length
-
-    def advantages(
-        self, steps: Transition, reward: Array, value: Array, next_value: Array
-    ) -> Float[Array, "T B"]:
-        discount = steps.discount(self.gamma)
-        return gae(reward, discount, steps.done, value, next_value, self.trace_lambda)
+def weighted_loss(
+    agent: Any,
+    score: Float[Array, "*batch"],
+    value: Float[Array, "*batch"],
+    target: Float[Array, "*batch"],
+    entropy: Float[Array, "*batch"],
+) -> tuple[Array, Metrics]:
+    """Raise the `score`, fit the value and keep some entropy, by the agent's two coefficients."""
+    terms = {
+        "policy_loss": -score.mean(),
+        "value_loss": 0.5 * ((value - target) ** 2).mean(),
+        "entropy": entropy.mean(),
+        "explained_variance": explained_variance(value, target),
+    }
+    total = terms["policy_loss"] + agent.value_coef * terms["value_loss"]
+    return total - agent.entropy_coef * terms["entropy"], terms

@@ -8,14 +8,15 @@ from jaxtyping import Array, Bool, Float
 
 from jaxrl_course.agents.agent import Clock, State
 from jaxrl_course.agents.neural import NeuralAgent
-from jaxrl_course.agents.on_policy.actor_critic import clip_range, entropy_coef, epochs
-from jaxrl_course.core.settings import POSITIVE, Rule, one_of, setting
+from jaxrl_course.core.settings import COUNT, NON_NEGATIVE, POSITIVE, Rule, one_of, setting
 from jaxrl_course.core.types import FROM_POLICY, Key, Metrics, Tree
 from jaxrl_course.envs.joint_spaces import EVERY_SPACE
 from jaxrl_course.envs.task import Task
 from jaxrl_course.networks.policy import Policy
 from jaxrl_course.ops import losses
-from jaxrl_course.ops.returns import standardize
+from jaxrl_course.ops.returns import (
+    standardize,
+)
 from jaxrl_course.rollout.budget import spend
 from jaxrl_course.rollout.episodes import Episodes, play_new
 
@@ -49,9 +50,9 @@ class GRPO(NeuralAgent):
     groups: int = setting(8, "Different starts in one update.", POSITIVE)
     group_size: int = setting(8, "Episodes from each start.", Rule(lambda n: n > 1, "at least 2"))
     ratio: str = setting("token", "What one clipped ratio covers.", one_of("token", "turn"))
-    epochs: int = epochs(2)
-    clip_range: float = clip_range()
-    entropy_coef: float = entropy_coef(0.02)
+    epochs: int = setting(2, "Passes over each rollout.", COUNT)
+    clip_range: float = setting(0.2, "How far the probability ratio may leave 1.", POSITIVE)
+    entropy_coef: float = setting(0.02, "Weight of the entropy bonus.", NON_NEGATIVE)
     learning_rate: float = 3e-3
     max_grad_norm: float | None = 1.0
 

@@ -1,184 +1,247 @@
 """Proximal policy optimisation (Schulman et al., 2017)."""
 
-from typing import Any, ClassVar, NamedTuple
+import functools
+from typing import ClassVar, NamedTuple
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from jaxrl_course.agents.agent import Clock, State
-from jaxrl_course.agents.neural import check_recurrent
-from jaxrl_course.agents.on_policy import cost_limit
-from jaxrl_course.agents.on_policy.actor_critic import (
-    ActorCritic,
-    clip_range,
-    entropy_coef,
-    epochs,
-    minibatches,
-    value_coef,
+from jaxrl_course.agents.agent import Clock, State, with_extra
+from jaxrl_course.agents.checks import (
+    check_bounded,
+    check_privileged,
+    check_recurrent,
+    check_shared_torso,
 )
-from jaxrl_course.agents.reward_scaler import RewardScaler
-from jaxrl_course.core.errors import InputError
-from jaxrl_course.core.settings import NON_NEGATIVE, POSITIVE, setting
+from jaxrl_course.agents.neural import OnlineAgent, loss_and_metrics
+from jaxrl_course.agents.on_policy import cost_limit, kl_penalty
+from jaxrl_course.agents.on_policy.actor_critic import ActorCritic, first_state
+from jaxrl_course.core.settings import COUNT, NAMES, NON_NEGATIVE, POSITIVE, UNIT, setting
 from jaxrl_course.core.trees import take
-from jaxrl_course.core.types import COST, REFERENCE_LOGITS, Key, Mean, Metrics, Tree
-from jaxrl_course.envs.task import Task, step_shapes
+from jaxrl_course.core.types import Key, Mean, Metrics, Transition, Tree
+from jaxrl_course.envs.joint_spaces import EVERY_SPACE
+from jaxrl_course.envs.task import Task
 from jaxrl_course.networks.modules import Torso
-from jaxrl_course.ops import losses
-from jaxrl_course.ops.returns import explained_variance, standardize
+from jaxrl_course.networks.policy import Policy
+from jaxrl_course.ops.returns import (
+    explained_variance,
+    gae,
+    standardize,
+)
 from jaxrl_course.rollout.minibatches import check_minibatches, scan_minibatches
 
+PerStep = Float[Array, "*batch"]
 
-class Sample(NamedTuple):
-    """Steps to learn from: (time, lane) for a recurrent network, else flat."""
+
+class Batch(NamedTuple):
+    """Steps to learn from, and what the networks gave when they were taken.
+
+    The leading axes are (time, lane) for a recurrent network, and else one flat axis.
+    """
 
     obs: Tree
-    action: Array
-    log_prob: Float[Array, "*batch"]
-    advantage: Float[Array, "*batch"]
-    target: Float[Array, "*batch values"]  # of the reward and, if constrained, the cost
-    done: Bool[Array, "*batch"]
+    action: Tree
+    log_prob: PerStep  # of `action`
+    advantage: PerStep
+    target: PerStep  # for the value
+    value: PerStep
+    policy: Float[Array, "*batch outputs"]  # logits, or means and then log standard deviations
+    reward: PerStep  # scaled, as the critic learns it
+    next_obs: Tree
+    terminated: Bool[Array, "*batch"]
+    done: Bool[Array, "*batch"]  # terminated or truncated
+    info: dict[str, PerStep]
     carries: Tree  # of the actor and the critic; only the first step's are used
+    cost_target: PerStep | None = None
 
 
-class PPO(ActorCritic):
-    """Proximal policy optimisation, for discrete and continuous actions."""
+class Outputs(NamedTuple):
+    """What the networks give for a batch now. Gradients flow through these."""
 
-    epochs: int = epochs(4)
-    minibatches: int = minibatches(4)
-    clip_range: float = clip_range()
-    entropy_coef: float = entropy_coef(0.01)
-    value_coef: float = value_coef()
+    log_prob: PerStep
+    entropy: PerStep
+    value: PerStep
+    policy: Float[Array, "*batch outputs"]
+    auxiliary: Float[Array, "*batch auxiliary_outputs"]
+    params: Tree
+
+
+class PPO(OnlineAgent):
+    """Proximal policy optimisation, for every kind of action."""
+
+    rollout_length: int = setting(64, "Steps in each environment for one iteration.", POSITIVE)
+    trace_lambda: float = setting(
+        0.95, "0 bootstraps after one step; 1 sums the whole rollout.", UNIT
+    )
+    epochs: int = setting(4, "Passes over each rollout.", COUNT)
+    minibatches: int = setting(4, "Gradient steps in each pass.", POSITIVE)
+    clip_range: float = setting(0.2, "How far the probability ratio may leave 1.", POSITIVE)
+    entropy_coef: float = setting(0.01, "Weight of the entropy bonus.", NON_NEGATIVE)
+    value_coef: float = setting(0.5, "Weight of the critic's loss.", NON_NEGATIVE)
     target_kl: float | None = setting(None, "End an iteration's updates past this KL.", POSITIVE)
     recurrent: bool = setting(False, "Give the actor and the critic a GRU.")
+    shared_torso: bool = setting(False, "One torso for the actor and the critic.")
+    clip_separately: bool = setting(False, "Clip each network's gradient on its own.")
+    privileged: tuple[str, ...] = setting((), "Entries of obs that only the critic sees.", NAMES)
+    squash_actions: bool = setting(False, "Bound continuous actions by tanh, not by clipping.")
+    auxiliary_outputs: int = setting(0, "More critic outputs, for your own loss.", NON_NEGATIVE)
     cost_limit: float | None = setting(None, "Bound on the mean cost of an episode.", NON_NEGATIVE)
     multiplier_rate: float = setting(0.05, "Step size of the Lagrange multiplier.", POSITIVE)
     kl_coef: float | None = setting(None, "Penalty on KL to the task's reference.", NON_NEGATIVE)
     learning_rate: float = 2e-3
+    max_grad_norm: float | None = 0.5
+    normalize_rewards: bool = True
 
+    action_spaces: ClassVar[tuple[type, ...]] = EVERY_SPACE
     supports_memory: ClassVar[bool] = True
 
-    def validate(self) -> None:
-        check_recurrent(self, self.recurrent)
-        check_minibatches(self.num_envs, self.rollout_length, self.minibatches, self.has_memory)
+    def step(self, task: Task, state: State, key: Key, clock: Clock) -> tuple[State, Metrics]:
+        rollout_key, shuffle_key = jax.random.split(key)
+        policy = self.policy(task, state)
+        state, steps, metrics = self.collect(task, state, policy, rollout_key, self.rollout_length)
+        state, batch, metrics = self.prepare(task, state, steps, metrics)
+        state, learned = self.learn(task, state, batch, shuffle_key, clock)
+        return self.observe(state, steps), metrics | learned
 
-    def check(self, task: Task) -> None:
-        super().check(task)
-        _, step = step_shapes(task)
-        if self.cost_limit is not None and COST not in (step.info or {}):
-            raise InputError(f"cost_limit is set, but {task.name} reports no info['cost'].")
-        has_reference = isinstance(step.obs, dict) and REFERENCE_LOGITS in step.obs
-        if self.kl_coef is not None and not has_reference:
-            raise InputError(f"kl_coef is set, but {task.name} shows no obs['reference_logits'].")
+    def prepare(
+        self, task: Task, state: State, steps: Transition, metrics: Metrics
+    ) -> tuple[State, Batch, Metrics]:
+        """Value the rollout, and estimate each action's advantage."""
+        networks, carry = self.networks(task, state.params, state.normalizer), state.extra["carry"]
+        values, next_values, next_carry = networks.critic.before_and_after(steps, carry)
+        value, next_value = values[..., 0], next_values[..., 0]
+
+        reward = self.scaled(state, steps.reward)
+        if self.kl_coef is not None:
+            state, reward, metrics = kl_penalty.penalize(self, task, state, steps, metrics)
+        discount = steps.discount(self.gamma)
+        advantage = gae(reward, discount, steps.done, value, next_value, self.trace_lambda)
+
+        critic_carry = jax.tree.map(lambda x: jnp.stack([x] * self.rollout_length), carry)
+        batch = Batch(
+            obs=steps.obs,
+            action=steps.action,
+            log_prob=networks.actor.head.log_prob(steps.output, steps.action),
+            advantage=advantage,
+            target=value + advantage,
+            value=value,
+            policy=steps.output,
+            reward=reward,
+            next_obs=steps.next_obs,
+            terminated=steps.terminated,
+            done=steps.done,
+            info=steps.info,
+            carries=(steps.carry, critic_carry),
+        )
+        if self.cost_limit is not None:
+            state, batch, metrics = cost_limit.charge(
+                self, state, batch, values, next_values, metrics
+            )
+        metrics = metrics | {"explained_variance": explained_variance(value, batch.target)}
+        return with_extra(state, carry=next_carry), batch, metrics
+
+    def loss(self, outputs: Outputs, batch: Batch) -> tuple[Array, Metrics]:
+        """The number to minimise for one minibatch, and metrics. Override it to change PPO."""
+        ratio = jnp.exp(outputs.log_prob - batch.log_prob)
+        clipped = jnp.clip(ratio, 1 - self.clip_range, 1 + self.clip_range)
+        advantage = standardize(batch.advantage)
+        policy_loss = -jnp.minimum(ratio * advantage, clipped * advantage).mean()
+        value_loss = 0.5 * ((outputs.value - batch.target) ** 2).mean()
+        entropy = outputs.entropy.mean()
+        total = policy_loss + self.value_coef * value_loss - self.entropy_coef * entropy
+        return total, {
+            "policy_loss": policy_loss,
+            "value_loss": value_loss,
+            "entropy": entropy,
+            "clip_fraction": (jnp.abs(ratio - 1) > self.clip_range).mean(),
+        }
+
+    def objective(
+        self, task: Task, state: State, params: Tree, batch: Batch
+    ) -> tuple[Array, Metrics]:
+        """`loss` as a function of the parameters."""
+        networks = self.networks(task, params, state.normalizer)
+        policy, values = networks(batch.obs, take(batch.carries, 0), batch.done)
+        head = networks.actor.head
+        log_prob, entropy = head.log_prob(policy, batch.action), head.entropy(policy)
+        auxiliary = values[..., values.shape[-1] - self.auxiliary_outputs :]
+        outputs = Outputs(log_prob, entropy, values[..., 0], policy, auxiliary, params)
+        total, metrics = loss_and_metrics(self.loss(outputs, batch))
+        if self.cost_limit is not None:
+            total, metrics = cost_limit.add_value_loss(self, values, batch, total, metrics)
+        log_ratio = log_prob - batch.log_prob
+        return total, metrics | {"approx_kl": (jnp.exp(log_ratio) - 1 - log_ratio).mean()}
+
+    def learn(
+        self, task: Task, state: State, batch: Batch, key: Key, clock: Clock
+    ) -> tuple[State, Metrics]:
+        """Descend on shuffled minibatches for some epochs, or until the KL passes its target."""
+
+        def update(carry: Tree, minibatch: Batch) -> tuple[Tree, tuple[Metrics, Array]]:
+            (params, moments), going = carry
+            objective = functools.partial(self.objective, task, state, batch=minibatch)
+            *after, metrics = self.descend(objective, params, moments, clock)
+            if self.target_kl is not None:
+                going &= ~(metrics["approx_kl"] > self.target_kl)
+                after = jax.lax.cond(going, lambda: after, lambda: [params, moments])
+            return (after, going), (metrics, going)
+
+        first = ([state.params, state.optimizer], jnp.array(True))
+        shuffle = (key, self.epochs, self.minibatches, self.has_memory)
+        ((params, moments), _), (metrics, applied) = scan_minibatches(
+            update, first, batch, *shuffle, ("obs", "action", "log_prob", "advantage", "target")
+        )
+        means: Metrics = {k: Mean((x * applied).sum(), applied.sum()) for k, x in metrics.items()}
+        if self.target_kl is not None:
+            means["updates"] = applied.sum()
+        if self.sets_step_size:
+            means["learning_rate"] = self.step_size(clock)
+        return state._replace(params=params, optimizer=moments), means
 
     def torso(self) -> nn.Module:
         return Torso(self.hidden, self.activation, recurrent=self.recurrent)
 
-    @property
-    def value_outputs(self) -> int:
-        return 1 if self.cost_limit is None else 2
+    def networks(self, task: Task, params: Tree, normalizer: Tree) -> ActorCritic:
+        """The critic gives the value, then the cost's value if limited, then auxiliary outputs."""
+        values = 1 + (self.cost_limit is not None) + self.auxiliary_outputs
+        return ActorCritic.of(
+            self,
+            task,
+            params,
+            normalizer,
+            shared=self.shared_torso,
+            values=values,
+            squash=self.squash_actions,
+        )
+
+    def policy(self, task: Task, state: State) -> Policy:
+        return self.networks(task, state.params, state.normalizer).actor
 
     def init(self, task: Task, key: Key) -> State:
-        state = super().init(task, key)
-        extra = {"carry": self.critic(task, state.params, state).initial_carry(self.num_envs)}
-        if self.cost_limit is not None:
-            extra |= {
-                "multiplier": cost_limit.Multiplier.start(),
-                "cost_scaler": state.reward_scaler,
-            }
-        return state._replace(extra=extra)
-
-    def step(self, task: Task, state: State, key: Key, clock: Clock) -> tuple[State, Metrics]:
-        rollout_key, shuffle_key = jax.random.split(key)
-        policy, scaler = self.policy(task, state), state.reward_scaler
-        state, steps, metrics = self.collect(task, state, policy, rollout_key, self.rollout_length)
-        log_prob = policy.head.log_prob(steps.output, steps.action)
-
-        reward = steps.reward
+        state = first_state(self, task, key)
+        carry = self.networks(task, None, None).critic.initial_carry(self.num_envs)
         if self.kl_coef is not None:
-            reference = policy._constrain(jnp.zeros_like(steps.output), steps.obs)
-            log_ratio = log_prob - policy.head.log_prob(reference, steps.action)
-            reward -= self.kl_coef * log_ratio
-            metrics["reference_kl"] = log_ratio.mean()
-        reward, scaler = self.rescale(reward, steps.done, scaler)
-        state = state._replace(reward_scaler=scaler)
-
-        critic, first_carry = self.critic(task, state.params, state), state.extra["carry"]
-        value, next_value, carry = critic.before_and_after(steps, first_carry)
-        extra = {**state.extra, "carry": carry}
-        advantage = self.advantages(steps, reward, value[..., 0], next_value[..., 0])
-        target = value + advantage[..., None]
+            state = kl_penalty.start(state)
         if self.cost_limit is not None:
-            cost, extra["cost_scaler"] = self.rescale(
-                steps.info[COST], steps.done, extra["cost_scaler"]
-            )
-            cost_advantage = self.advantages(steps, cost, value[..., 1], next_value[..., 1])
-            target = value + jnp.stack([advantage, cost_advantage], -1)
-            multiplier = extra["multiplier"].update(
-                metrics[COST], self.cost_limit, self.multiplier_rate
-            )
-            advantage -= multiplier.value * cost_advantage
-            extra["multiplier"], metrics["multiplier"] = multiplier, multiplier.value
+            state = cost_limit.start(state)
+        return with_extra(state, carry=carry)
 
-        critic_carry = jax.tree.map(lambda x: jnp.stack([x] * self.rollout_length), first_carry)
-        carries = (steps.carry, critic_carry)
-        data = Sample(steps.obs, steps.action, log_prob, advantage, target, steps.done, carries)
-        state, learned = self.learn(task, state._replace(extra=extra), data, shuffle_key, clock)
-        metrics["explained_variance"] = explained_variance(value[..., 0], target[..., 0])
-        metrics["learning_rate"] = self.step_size(clock)
-        return self.observe(state, steps), {**metrics, **learned}
+    def steps_per_iteration(self, task: Task) -> int:
+        return self.num_envs * self.rollout_length
 
-    def rescale(
-        self, signal: Float[Array, "T B"], done: Bool[Array, "T B"], scaler: RewardScaler | None
-    ) -> tuple[Float[Array, "T B"], RewardScaler | None]:
-        """A penalised reward or a cost in units of its own size, and the updated scaler."""
-        if scaler is not None:
-            scaler = scaler.update(signal, done, self.gamma)
-        return self.scaled(State(None, reward_scaler=scaler), signal), scaler
+    def validate(self) -> None:
+        check_recurrent(self)
+        check_shared_torso(self)
+        check_minibatches(self.num_envs, self.rollout_length, self.minibatches, self.has_memory)
 
-    def learn(
-        self, task: Task, state: State, data: Sample, key: Key, clock: Clock
-    ) -> tuple[State, Metrics]:
-        def update(carry: Tree, sample: Sample) -> tuple[Tree, tuple[Metrics, Any]]:
-            before, going = carry
-            params, moments, metrics = self.descend(
-                lambda params: self.loss(task, state, params, sample), before[0], before[1], clock
-            )
-            if self.target_kl is None:
-                return ((params, moments), going), (metrics, going)
-            still = going & ~(metrics["approx_kl"] > self.target_kl)
-            after = jax.lax.cond(still, lambda: (params, moments), lambda: before)
-            return (after, still), (metrics, still)
-
-        first = ((state.params, state.optimizer), jnp.array(True))
-        ((params, moments), _), (metrics, applied) = scan_minibatches(
-            update, first, data, key, self.epochs, self.minibatches, self.has_memory
-        )
-        means: Metrics = {
-            name: Mean((x * applied).sum(), applied.sum()) for name, x in metrics.items()
-        }
-        if self.target_kl is not None:
-            means["updates"] = applied.sum()
-        return state._replace(params=params, optimizer=moments), means
-
-    def loss(self, task: Task, state: State, params: Tree, sample: Sample) -> tuple[Array, Metrics]:
-        actor, critic = self.actor(task, params, state), self.critic(task, params, state)
-        actor_carry, critic_carry = take(sample.carries, 0)
-        output = actor._constrain(
-            actor.network.unroll(sample.obs, actor_carry, sample.done)[0], sample.obs
-        )
-        value, _ = critic.unroll(sample.obs, critic_carry, sample.done)
-
-        log_ratio = actor.head.log_prob(output, sample.action) - sample.log_prob
-        ratio, advantage = jnp.exp(log_ratio), standardize(sample.advantage)
-        terms = {
-            "policy_loss": -losses.clipped_objective(ratio, advantage, self.clip_range),
-            "value_loss": 0.5 * ((value - sample.target) ** 2).sum(-1),
-            "entropy": actor.head.entropy(output),
-            "approx_kl": losses.approximate_kl(log_ratio),
-            "clip_fraction": jnp.abs(ratio - 1) > self.clip_range,
-        }
-        mean = jax.tree.map(jnp.mean, terms)
-        total = mean["policy_loss"] + self.value_coef * mean["value_loss"]
-        return total - self.entropy_coef * mean["entropy"], mean
+    def check(self, task: Task) -> None:
+        super().check(task)
+        check_privileged(self.privileged, task)
+        if self.squash_actions:
+            check_bounded("squash_actions", task)
+        if self.kl_coef is not None:
+            kl_penalty.check(task)
+        if self.cost_limit is not None:
+            cost_limit.check(task)

@@ -1,22 +1,28 @@
 """REINFORCE (Williams, 1992): the policy gradient from whole episodes."""
 
+from typing import ClassVar
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxrl_course.agents.agent import Clock, State
-from jaxrl_course.agents.on_policy.actor_critic import TwoNetworks, entropy_coef
-from jaxrl_course.core.settings import POSITIVE, setting
+from jaxrl_course.agents.checks import check_privileged, check_shared_torso
+from jaxrl_course.agents.neural import OnlineAgent
+from jaxrl_course.agents.on_policy.actor_critic import ActorCritic, first_state
+from jaxrl_course.core.settings import NAMES, NON_NEGATIVE, POSITIVE, setting
 from jaxrl_course.core.types import Key, Metrics, Tree
+from jaxrl_course.envs.joint_spaces import EVERY_SPACE
 from jaxrl_course.envs.task import Task
 from jaxrl_course.networks.inputs import update_normalizer
+from jaxrl_course.networks.policy import Policy
 from jaxrl_course.ops.losses import masked_mean
 from jaxrl_course.ops.returns import episode_returns
 from jaxrl_course.rollout.budget import spend
 from jaxrl_course.rollout.episodes import Episodes, play_new
 
 
-class REINFORCE(TwoNetworks):
+class REINFORCE(OnlineAgent):
     """Monte Carlo policy gradient.
 
     A critic is trained with or without `baseline`, because an episode cut by the time limit needs
@@ -25,14 +31,14 @@ class REINFORCE(TwoNetworks):
 
     episodes: int = setting(16, "Episodes in one update.", POSITIVE)
     baseline: bool = setting(True, "Subtract the critic's value from each return.")
-    entropy_coef: float = entropy_coef(0.01)
+    entropy_coef: float = setting(0.01, "Weight of the entropy bonus.", NON_NEGATIVE)
+    shared_torso: bool = setting(False, "One torso for the actor and the critic.")
+    clip_separately: bool = setting(False, "Clip each network's gradient on its own.")
+    privileged: tuple[str, ...] = setting((), "Entries of obs that only the critic sees.", NAMES)
     learning_rate: float = 5e-3
+    normalize_rewards: bool = True
 
-    def steps_per_iteration(self, task: Task) -> int:
-        return self.episodes * task.max_steps_in_episode
-
-    def init(self, task: Task, key: Key) -> State:
-        return super().init(task, key)._replace(lanes=None, surplus=jnp.zeros((), jnp.int32))
+    action_spaces: ClassVar[tuple[type, ...]] = EVERY_SPACE
 
     def step(self, task: Task, state: State, key: Key, clock: Clock) -> tuple[State, Metrics]:
         def learn(state: State, key: Key) -> tuple[State, Episodes, Metrics]:
@@ -64,14 +70,14 @@ class REINFORCE(TwoNetworks):
         self, task: Task, state: State, params: Tree, episodes: Episodes
     ) -> tuple[Float[Array, ""], Metrics]:
         steps, valid = episodes.steps, episodes.valid
-        last_value = self.critic(task, state.params, state)(episodes.last_obs)[0][..., 0]
+        last_value = self.networks(task, state.params, state.normalizer).value(episodes.last_obs)
         returns = episode_returns(steps, self.scaled(state, steps.reward), last_value, self.gamma)
-        actor = self.actor(task, params, state)
-        output, _ = actor.outputs(steps.obs)
-        value = self.critic(task, params, state)(steps.obs)[0][..., 0]
+        networks = self.networks(task, params, state.normalizer)
+        output, values = networks(steps.obs)
+        head, value = networks.actor.head, values[..., 0]
         weight = returns - jax.lax.stop_gradient(value) if self.baseline else returns
-        score = jnp.where(valid, actor.head.log_prob(output, steps.action) * weight, 0.0)
-        entropy = actor.head.entropy(output)
+        score = jnp.where(valid, head.log_prob(output, steps.action) * weight, 0.0)
+        entropy = head.entropy(output)
         # Dividing by the steps would bias this, since their number depends on the actions.
         objective = (score + self.entropy_coef * entropy * valid).sum() / self.episodes
         value_loss = 0.5 * masked_mean((value - returns) ** 2, valid)
@@ -80,3 +86,22 @@ class REINFORCE(TwoNetworks):
             "value_loss": value_loss,
             "entropy": masked_mean(entropy, valid),
         }
+
+    def networks(self, task: Task, params: Tree, normalizer: Tree) -> ActorCritic:
+        return ActorCritic.of(self, task, params, normalizer, shared=self.shared_torso)
+
+    def policy(self, task: Task, state: State) -> Policy:
+        return self.networks(task, state.params, state.normalizer).actor
+
+    def steps_per_iteration(self, task: Task) -> int:
+        return self.episodes * task.max_steps_in_episode
+
+    def init(self, task: Task, key: Key) -> State:
+        return first_state(self, task, key)._replace(lanes=None, surplus=jnp.zeros((), jnp.int32))
+
+    def validate(self) -> None:
+        check_shared_torso(self)
+
+    def check(self, task: Task) -> None:
+        super().check(task)
+        check_privileged(self.privileged, task)

@@ -1,6 +1,7 @@
 """Trust region policy optimisation (Schulman et al., 2015)."""
 
 from collections.abc import Callable
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -8,75 +9,86 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float
 
 from jaxrl_course.agents.agent import Clock, State
-from jaxrl_course.agents.on_policy.actor_critic import (
-    ActorCritic,
-    entropy_coef,
-    epochs,
-    minibatches,
+from jaxrl_course.agents.checks import (
+    check_privileged,
 )
-from jaxrl_course.core.settings import COUNT, POSITIVE, setting
-from jaxrl_course.core.types import Key, Metrics, Transition, Tree
+from jaxrl_course.agents.neural import OnlineAgent
+from jaxrl_course.agents.on_policy.actor_critic import ActorCritic, first_state
+from jaxrl_course.core.settings import (
+    COUNT,
+    NAMES,
+    NON_NEGATIVE,
+    POSITIVE,
+    UNIT,
+    setting,
+)
+from jaxrl_course.core.types import (
+    Key,
+    Metrics,
+    Transition,
+    Tree,
+)
+from jaxrl_course.envs.joint_spaces import EVERY_SPACE
 from jaxrl_course.envs.task import Task
-from jaxrl_course.ops.returns import explained_variance, standardize
+from jaxrl_course.networks.policy import Policy
+from jaxrl_course.ops.returns import (
+    explained_variance,
+    gae,
+    standardize,
+)
 from jaxrl_course.rollout.minibatches import check_minibatches, scan_minibatches
 
 Vector = Float[Array, "parameters"]
 
 
-class TRPO(ActorCritic):
-    """A natural-gradient step, shortened until it stays within a KL bound. Adam fits the critic."""
+class TRPO(OnlineAgent):
+    """A natural-gradient step, shortened to stay within a KL bound. `optimizer` is the critic's."""
 
     target_kl: float = setting(0.01, "Largest mean KL of one policy step.", POSITIVE)
     damping: float = setting(0.1, "Added to the diagonal of the Fisher matrix.", POSITIVE)
     conjugate_gradient_steps: int = setting(10, "For the natural gradient.", COUNT)
     line_search_steps: int = setting(10, "Lengths tried before a step is given up.", COUNT)
-    entropy_coef: float = entropy_coef(0.01)
-    epochs: int = epochs(4)
-    minibatches: int = minibatches(4)
+    entropy_coef: float = setting(0.01, "Weight of the entropy bonus.", NON_NEGATIVE)
+    rollout_length: int = setting(64, "Steps in each environment for one iteration.", POSITIVE)
+    trace_lambda: float = setting(
+        0.95, "0 bootstraps after one step; 1 sums the whole rollout.", UNIT
+    )
+    epochs: int = setting(4, "Passes over each rollout.", COUNT)
+    minibatches: int = setting(4, "Gradient steps in each pass.", POSITIVE)
+    privileged: tuple[str, ...] = setting((), "Entries of obs that only the critic sees.", NAMES)
     learning_rate: float = 3e-3
+    max_grad_norm: float | None = 0.5
+    normalize_rewards: bool = True
 
-    def validate(self) -> None:
-        check_minibatches(self.num_envs, self.rollout_length, self.minibatches, False)
-
-    def init(self, task: Task, key: Key) -> State:
-        state = super().init(task, key)
-        return state._replace(optimizer=self.optimizer_state(state.params["critic"]))
+    action_spaces: ClassVar[tuple[type, ...]] = EVERY_SPACE
 
     def step(self, task: Task, state: State, key: Key, clock: Clock) -> tuple[State, Metrics]:
         rollout_key, shuffle_key = jax.random.split(key)
-        policy = self.policy(task, state)
-        state, steps, metrics = self.collect(task, state, policy, rollout_key, self.rollout_length)
-        value, next_value, _ = self.critic(task, state.params, state).before_and_after(steps, ())
-        value, next_value = value[..., 0], next_value[..., 0]
-        advantage = self.advantages(steps, self.scaled(state, steps.reward), value, next_value)
-        actor, improved = self.improve(task, state, steps, standardize(advantage))
-
-        def fit(carry: Tree, sample: Tree) -> tuple[Tree, Array]:
-            def loss(params: Tree) -> tuple[Array, Array]:
-                value = self.critic(task, {"critic": params}, state)(sample[0])[0][..., 0]
-                total = 0.5 * ((value - sample[1]) ** 2).mean()
-                return total, total
-
-            params, moments, total = self.descend(loss, carry[0], carry[1], clock)
-            return (params, moments), total
-
-        first, data = (state.params["critic"], state.optimizer), (steps.obs, value + advantage)
-        (critic, moments), value_loss = scan_minibatches(
-            fit, first, data, shuffle_key, self.epochs, self.minibatches, False
+        networks = self.networks(task, state.params, state.normalizer)
+        state, steps, metrics = self.collect(
+            task, state, networks.actor, rollout_key, self.rollout_length
         )
-        metrics["value_loss"] = value_loss.mean()
+
+        value, next_value, _ = networks.critic.before_and_after(steps, ())
+        value, next_value = value[..., 0], next_value[..., 0]
+        reward, discount = self.scaled(state, steps.reward), steps.discount(self.gamma)
+        advantage = gae(reward, discount, steps.done, value, next_value, self.trace_lambda)
         metrics["explained_variance"] = explained_variance(value, value + advantage)
-        state = state._replace(params={"actor": actor, "critic": critic}, optimizer=moments)
-        return self.observe(state, steps), metrics | improved
+
+        actor, improved = self.improve(task, state, steps, standardize(advantage))
+        state, fitted = self.fit(task, state, (steps.obs, value + advantage), shuffle_key, clock)
+        state = state._replace(params=state.params | {"actor": actor})
+        return self.observe(state, steps), metrics | improved | fitted
 
     def improve(
         self, task: Task, state: State, steps: Transition, advantage: Float[Array, "T B"]
     ) -> tuple[Tree, Metrics]:
         old, unravel = ravel_pytree(state.params["actor"])
-        head = self.actor(task, state.params, state).head
+        head = self.policy(task, state).head
 
         def outputs(flat: Vector) -> Array:
-            return self.actor(task, {"actor": unravel(flat)}, state).outputs(steps.obs)[0]
+            params = state.params | {"actor": unravel(flat)}
+            return self.networks(task, params, state.normalizer).actor.outputs(steps.obs)[0]
 
         def gain(output: Array) -> Array:
             log_ratio = head.log_prob(output, steps.action) - head.log_prob(
@@ -113,6 +125,49 @@ class TRPO(ActorCritic):
             "step_accepted": accepted,
             "entropy": head.entropy(steps.output).mean(),
         }
+
+    def fit(
+        self, task: Task, state: State, data: tuple[Tree, Array], key: Key, clock: Clock
+    ) -> tuple[State, Metrics]:
+        """Regress the critic on `data`: observations, and their targets."""
+
+        def update(carry: Tree, minibatch: Tree) -> tuple[Tree, Array]:
+            obs, target = minibatch
+
+            def loss(critic: Tree) -> tuple[Array, Array]:
+                networks = self.networks(task, state.params | {"critic": critic}, state.normalizer)
+                total = 0.5 * ((networks.value(obs) - target) ** 2).mean()
+                return total, total
+
+            critic, moments, total = self.descend(loss, carry[0], carry[1], clock)
+            return (critic, moments), total
+
+        first = (state.params["critic"], state.optimizer)
+        (critic, moments), losses = scan_minibatches(
+            update, first, data, key, self.epochs, self.minibatches, False
+        )
+        state = state._replace(params=state.params | {"critic": critic}, optimizer=moments)
+        return state, {"value_loss": losses.mean()}
+
+    def networks(self, task: Task, params: Tree, normalizer: Tree) -> ActorCritic:
+        return ActorCritic.of(self, task, params, normalizer, shared=False)
+
+    def policy(self, task: Task, state: State) -> Policy:
+        return self.networks(task, state.params, state.normalizer).actor
+
+    def init(self, task: Task, key: Key) -> State:
+        state = first_state(self, task, key)
+        return state._replace(optimizer=self.optimizer_state(state.params["critic"]))
+
+    def steps_per_iteration(self, task: Task) -> int:
+        return self.num_envs * self.rollout_length
+
+    def validate(self) -> None:
+        check_minibatches(self.num_envs, self.rollout_length, self.minibatches, False)
+
+    def check(self, task: Task) -> None:
+        super().check(task)
+        check_privileged(self.privileged, task)
 
 
 def conjugate_gradient(product: Callable[[Vector], Vector], b: Vector, steps: int) -> Vector:

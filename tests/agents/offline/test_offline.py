@@ -8,7 +8,7 @@ from helpers import Counter, quiet, random_policy
 from pytest import approx
 
 import jaxrl_course as rl
-from jaxrl_course.agents.off_policy.critics import q_values
+from jaxrl_course.agents.critics import critics_of
 from jaxrl_course.agents.tabular.table import Table
 from jaxrl_course.analysis.fitted_q import FittedQ
 from jaxrl_course.analysis.off_policy_evaluation import _steps, importance_sampling
@@ -146,7 +146,9 @@ def test_offline_learners_do_not_count_on_choosing_for_a_controller(agent):
     logs = episodes_of(*gambles, *[[(0, 0, 0.3, True)]] * 2)
     agent = agent(logs, hidden=(), learning_rate=0.03, gamma=1.0, tau=0.2, batch_size=64)
     state, _ = jax.jit(lambda: rl.train(agent, TWO_STATES, jax.random.key(0), 600))()
-    values = q_values(agent, TWO_STATES, state.params["critics"], None, np.array(0)).mean(0)
+    values = (
+        critics_of(agent, TWO_STATES, state.params["critics"], None).outputs(np.array(0)).mean(0)
+    )
     np.testing.assert_allclose(values, [0.3, 0], atol=0.1)
 
 

@@ -1,0 +1,55 @@
+"""What the methods that learn from a dataset call: its checks, its statistics and its batches."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Int
+
+from jaxrl_course.agents.agent import State
+from jaxrl_course.agents.checks import check_bounded
+from jaxrl_course.backends import random
+from jaxrl_course.core.errors import InputError
+from jaxrl_course.core.settings import Rule
+from jaxrl_course.core.types import Key, Tree
+from jaxrl_course.envs.task import Task, actions_of
+from jaxrl_course.networks.inputs import Inputs, update_normalizer
+from jaxrl_course.rollout.replay import Batch
+from jaxrl_course.storage.dataset import Dataset, check_fits
+
+DATASET = Rule(lambda x: x is None or isinstance(x, Dataset), "an rl.Dataset")
+
+
+def check_dataset(agent: Any, task: Task) -> None:
+    name = type(agent).__name__
+    check_bounded(name, task)
+    if agent.dataset is None:
+        raise InputError(f"{name} needs a dataset. The command is `jaxrl offline`.")
+    check_fits(agent.dataset, Inputs.of(task.observation_space), task.action_space)
+
+
+def first_state(agent: Any, task: Task, params: Tree, **fields: Any) -> State:
+    """`params` with the optimiser's state, and the statistics of all the logged observations."""
+    normalizer = None
+    if agent.normalize_observations:
+        empty = Inputs.of(task.observation_space).new_normalizer()
+        normalizer = update_normalizer(empty, agent.dataset.obs)
+    return State(params, agent.optimizer_state(params), normalizer=normalizer, **fields)
+
+
+def draw(agent: Any, key: Key) -> Int[Array, "N"]:
+    return random.integers(key, (agent.batch_size,), len(agent.dataset.reward))
+
+
+def read(data: Dataset, task: Task, index: Int[Array, "N"]) -> Batch:
+    """The steps at `index`. Their `weight` says whether the policy chose the action."""
+    fields = (data.obs, data.action, data.reward, data.next_obs, data.from_policy)
+    obs, action, reward, next_obs, own = jax.tree.map(lambda x: jnp.asarray(x)[index], fields)
+    action = actions_of(task).to_unit(action)
+    return Batch(obs, action, reward, jnp.ones_like(reward), next_obs, own)
+
+
+def read_for_critics(agent: Any, task: Task, state: State, index: Int[Array, "N"]) -> Batch:
+    """`read`, with scaled rewards and discounts. `state.data` says which steps terminated."""
+    batch, discount = read(agent.dataset, task, index), agent.gamma * ~state.data[index]
+    return batch._replace(reward=agent.reward_scale * batch.reward, discount=discount)

@@ -1,0 +1,106 @@
+"""IMPALA's actor-critic, which corrects for a stale policy by V-trace (Espeholt et al., 2018)."""
+
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from jaxrl_course.agents.agent import Clock, State, with_extra
+from jaxrl_course.agents.checks import check_privileged, check_shared_torso
+from jaxrl_course.agents.neural import OnlineAgent
+from jaxrl_course.agents.on_policy.actor_critic import ActorCritic, first_state, weighted_loss
+from jaxrl_course.core.settings import NAMES, NON_NEGATIVE, POSITIVE, UNIT, setting
+from jaxrl_course.core.trees import take
+from jaxrl_course.core.types import Key, Metrics, Transition, Tree
+from jaxrl_course.envs.joint_spaces import EVERY_SPACE
+from jaxrl_course.envs.task import Task
+from jaxrl_course.networks.policy import Policy
+from jaxrl_course.ops.returns import (
+    vtrace,
+)
+
+
+class IMPALA(OnlineAgent):
+    """An actor-critic whose actors use an old policy, as asynchronous workers do."""
+
+    policy_lag: int = setting(1, "Updates by which the acting policy is behind.", NON_NEGATIVE)
+    vtrace: bool = setting(True, "Correct for the lag with V-trace.")
+    rollout_length: int = setting(16, "Steps in each environment for one iteration.", POSITIVE)
+    trace_lambda: float = setting(
+        1.0, "0 bootstraps after one step; 1 sums the whole rollout.", UNIT
+    )
+    entropy_coef: float = setting(0.01, "Weight of the entropy bonus.", NON_NEGATIVE)
+    value_coef: float = setting(0.5, "Weight of the critic's loss.", NON_NEGATIVE)
+    shared_torso: bool = setting(False, "One torso for the actor and the critic.")
+    clip_separately: bool = setting(False, "Clip each network's gradient on its own.")
+    privileged: tuple[str, ...] = setting((), "Entries of obs that only the critic sees.", NAMES)
+    learning_rate: float = 3e-3
+    max_grad_norm: float | None = 0.5
+    normalize_rewards: bool = True
+
+    action_spaces: ClassVar[tuple[type, ...]] = EVERY_SPACE
+
+    def step(self, task: Task, state: State, key: Key, clock: Clock) -> tuple[State, Metrics]:
+        state, behaviour = self.stale_policy(task, state, clock)
+        state, steps, metrics = self.collect(task, state, behaviour, key, self.rollout_length)
+        state, learned = self.learn(task, state, steps, clock)
+        return self.observe(state, steps), metrics | learned
+
+    def stale_policy(self, task: Task, state: State, clock: Clock) -> tuple[State, Policy]:
+        """Add today's actor to the ring of past ones, and take the oldest from it."""
+        size, today = self.policy_lag + 1, (state.params["actor"], state.normalizer)
+        newest, oldest = clock.iteration % size, (clock.iteration + 1) % size
+        ring = jax.tree.map(lambda x, y: x.at[newest].set(y), state.extra["actors"], today)
+        params, normalizer = take(ring, oldest)
+        behaviour = self.networks(task, state.params | {"actor": params}, normalizer).actor
+        return with_extra(state, actors=ring), behaviour
+
+    def learn(
+        self, task: Task, state: State, steps: Transition, clock: Clock
+    ) -> tuple[State, Metrics]:
+        before = self.networks(task, state.params, state.normalizer)
+        reward, discount = self.scaled(state, steps.reward), steps.discount(self.gamma)
+        next_value, head = before.value(steps.next_obs), before.actor.head
+        behaviour_log_prob = head.log_prob(steps.output, steps.action)
+
+        def loss(params: Tree) -> tuple[Array, Metrics]:
+            output, values = self.networks(task, params, state.normalizer)(steps.obs)
+            log_prob = head.log_prob(output, steps.action)
+            value, log_ratio = jax.lax.stop_gradient(
+                (values[..., 0], log_prob - behaviour_log_prob)
+            )
+            ratio = jnp.exp(log_ratio) if self.vtrace else jnp.ones_like(log_ratio)
+            advantage = vtrace(
+                reward, discount, steps.done, value, next_value, ratio, self.trace_lambda
+            )
+            # Not centred: off-policy, a constant with no importance ratio would bias the gradient.
+            score = log_prob * advantage
+            return weighted_loss(
+                self, score, values[..., 0], value + advantage, head.entropy(output)
+            )
+
+        params, moments, metrics = self.descend(loss, state.params, state.optimizer, clock)
+        return state._replace(params=params, optimizer=moments), metrics
+
+    def networks(self, task: Task, params: Tree, normalizer: Tree) -> ActorCritic:
+        return ActorCritic.of(self, task, params, normalizer, shared=self.shared_torso)
+
+    def policy(self, task: Task, state: State) -> Policy:
+        return self.networks(task, state.params, state.normalizer).actor
+
+    def init(self, task: Task, key: Key) -> State:
+        state = first_state(self, task, key)
+        today = (state.params["actor"], state.normalizer)
+        ring = jax.tree.map(lambda x: jnp.stack([x] * (self.policy_lag + 1)), today)
+        return with_extra(state, actors=ring)
+
+    def steps_per_iteration(self, task: Task) -> int:
+        return self.num_envs * self.rollout_length
+
+    def validate(self) -> None:
+        check_shared_torso(self)
+
+    def check(self, task: Task) -> None:
+        super().check(task)
+        check_privileged(self.privileged, task)
