@@ -26,9 +26,9 @@ from jaxrl_course.agents.tabular.bandits import UCB as UCB
 from jaxrl_course.agents.tabular.bandits import EpsilonGreedy as EpsilonGreedy
 from jaxrl_course.agents.tabular.bandits import GradientBandit as GradientBandit
 from jaxrl_course.agents.tabular.bandits import Thompson as Thompson
+from jaxrl_course.agents.tabular.dyna_q import DynaQ as DynaQ
 from jaxrl_course.agents.tabular.monte_carlo import MonteCarlo as MonteCarlo
 from jaxrl_course.agents.tabular.q_learning import DoubleQLearning as DoubleQLearning
-from jaxrl_course.agents.tabular.q_learning import DynaQ as DynaQ
 from jaxrl_course.agents.tabular.q_learning import ExpectedSARSA as ExpectedSARSA
 from jaxrl_course.agents.tabular.q_learning import QLearning as QLearning
 from jaxrl_course.agents.tabular.sarsa import SARSA as SARSA

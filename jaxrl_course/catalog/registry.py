@@ -60,7 +60,7 @@ AGENTS: dict[str, tuple[str, dict[str, Any]]] = {
     "expected-sarsa": ("agents.tabular.q_learning:ExpectedSARSA", {}),
     "q-learning": ("agents.tabular.q_learning:QLearning", {}),
     "double-q-learning": ("agents.tabular.q_learning:DoubleQLearning", {}),
-    "dyna-q": ("agents.tabular.q_learning:DynaQ", {}),
+    "dyna-q": ("agents.tabular.dyna_q:DynaQ", {}),
     "linear-sarsa": ("agents.tabular.tiles:LinearSARSA", {}),
     "nearest-order": ("agents.heuristics:NearestOrder", {}),
     "round-robin": ("agents.heuristics:RoundRobin", {}),

@@ -68,6 +68,9 @@ def _kinds(agent: Node) -> set[str]:
 MIGRATIONS: dict[int, Migration] = {
     1: Migration(
         leaves={
+            ("BanditAgent", "state.extra"): "state.extra.pulls",
+            ("GradientBandit", "state.target"): "state.extra.mean_reward",
+            ("MonteCarlo", "state.extra"): "state.extra.visits",
             ("IMPALA", "state.extra"): "state.extra.actors",
             ("TD3", "state.extra"): "state.extra.since_actor",
             **{(x, "state.target"): "state.target.critics" for x in ("SAC", "CQL", "IQL")},

@@ -4,9 +4,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
-from jaxrl_course.agents.agent import Clock, State
+from jaxrl_course.agents.agent import Clock, State, with_extra
 from jaxrl_course.agents.single_lane import SingleLane
 from jaxrl_course.backends import random
 from jaxrl_course.core.settings import FRACTION, NON_NEGATIVE, POSITIVE, UNIT, setting
@@ -31,43 +31,34 @@ class Constant(Network):
 
 
 class BanditAgent(SingleLane):
-    """`state.params` holds each arm's estimate, and `state.extra` its number of pulls."""
+    """`state.params` holds each arm's estimate, and `state.extra["pulls"]` its number of pulls."""
 
     def init(self, task: Task, key: Key) -> State:
         zeros = jnp.zeros(task.action_space.n)
-        return self.start(task, State(zeros + self.first_estimate, extra=zeros), key)
-
-    @property
-    def first_estimate(self) -> Any:
-        return 0.0
-
-    @property
-    def head(self) -> distributions.Head:
-        return exploration.EpsilonGreedy()
+        return self.start(task, State(zeros, extra={"pulls": zeros}), key)
 
     def policy(self, task: Task, state: State) -> Policy:
-        network = Constant(inputs=Inputs.of(task.observation_space), scores=state.params)
-        return Policy(network=network, head=self.head, action_space=task.action_space)
+        return choosing_by(task, state.params, exploration.EpsilonGreedy())
 
-    def scores(self, task: Task, state: State, key: Key, clock: Clock) -> PerArm:
-        """What the head chooses by while learning."""
-        return state.params
+    def pull(
+        self, task: Task, state: State, policy: Policy, key: Key
+    ) -> tuple[State, Transition, Bool[Array, "arms"], Metrics]:
+        """Pull one arm and count it. The flags say which it was."""
+        state, step, metrics = self.collect(task, state, policy, key)
+        pulled = jnp.arange(len(state.params)) == step.action
+        return with_extra(state, pulls=state.extra["pulls"] + pulled), step, pulled, metrics
 
-    def step(self, task: Task, state: State, key: Key, clock: Clock) -> tuple[State, Metrics]:
-        score_key, pull_key = random.fan_out(key, (2,))
-        explorer = self.policy(
-            task, state._replace(params=self.scores(task, state, score_key, clock))
-        )
-        state, pull, metrics = self.collect(task, state, explorer, pull_key)
-        pulled = jnp.arange(len(state.params)) == pull.action
-        return self.learn(state._replace(extra=state.extra + pulled), pull, pulled), metrics
 
-    def learn(self, state: State, pull: Transition, pulled: Array) -> State:
-        step = self.step_size(state.extra) * (pull.reward - state.params)
-        return state._replace(params=state.params + jnp.where(pulled, step, 0.0))
+def choosing_by(task: Task, scores: PerArm, head: distributions.Head) -> Policy:
+    network = Constant(inputs=Inputs.of(task.observation_space), scores=scores)
+    return Policy(network=network, head=head, action_space=task.action_space)
 
-    def step_size(self, pulls: Array) -> Any:
-        return 1 / jnp.maximum(pulls, 1)
+
+def estimate(state: State, reward: Array, pulled: Bool[Array, "arms"], rate: Any = None) -> State:
+    """Move the pulled arm's estimate towards `reward`: by `rate`, or else to its mean so far."""
+    rate = 1 / jnp.maximum(state.extra["pulls"], 1) if rate is None else rate
+    change = jnp.where(pulled, rate * (reward - state.params), 0.0)
+    return state._replace(params=state.params + change)
 
 
 class EpsilonGreedy(BanditAgent):
@@ -77,16 +68,17 @@ class EpsilonGreedy(BanditAgent):
     learning_rate: float | None = setting(None, "A constant step; None averages.", FRACTION)
     initial_value: float = setting(0.0, "First estimate; a high one explores.")
 
-    @property
-    def first_estimate(self) -> Any:
-        return self.initial_value
+    def step(self, task: Task, state: State, key: Key, clock: Clock) -> tuple[State, Metrics]:
+        _, pull_key = random.fan_out(key, (2,))
+        state, step, pulled, metrics = self.pull(task, state, self.policy(task, state), pull_key)
+        return estimate(state, step.reward, pulled, self.learning_rate), metrics
 
-    @property
-    def head(self) -> distributions.Head:
-        return exploration.EpsilonGreedy(epsilon=self.epsilon)
+    def policy(self, task: Task, state: State) -> Policy:
+        return choosing_by(task, state.params, exploration.EpsilonGreedy(epsilon=self.epsilon))
 
-    def step_size(self, pulls: Array) -> Any:
-        return super().step_size(pulls) if self.learning_rate is None else self.learning_rate
+    def init(self, task: Task, key: Key) -> State:
+        state = super().init(task, key)
+        return state._replace(params=state.params + self.initial_value)
 
 
 class UCB(BanditAgent):
@@ -94,9 +86,14 @@ class UCB(BanditAgent):
 
     confidence: float = setting(2.0, "Weight of the bound's width.", NON_NEGATIVE)
 
-    def scores(self, task: Task, state: State, key: Key, clock: Clock) -> PerArm:
-        width = jnp.sqrt(jnp.log(clock.iteration + 1.0) / jnp.maximum(state.extra, 1))
-        return jnp.where(state.extra == 0, 1e29, state.params + self.confidence * width)
+    def step(self, task: Task, state: State, key: Key, clock: Clock) -> tuple[State, Metrics]:
+        _, pull_key = random.fan_out(key, (2,))
+        pulls = state.extra["pulls"]
+        width = jnp.sqrt(jnp.log(clock.iteration + 1.0) / jnp.maximum(pulls, 1))
+        bounds = jnp.where(pulls == 0, 1e29, state.params + self.confidence * width)
+        optimist = choosing_by(task, bounds, exploration.EpsilonGreedy())
+        state, step, pulled, metrics = self.pull(task, state, optimist, pull_key)
+        return estimate(state, step.reward, pulled), metrics
 
 
 class GradientBandit(BanditAgent):
@@ -105,18 +102,20 @@ class GradientBandit(BanditAgent):
     learning_rate: float = setting(0.1, "Step size of the preferences.", POSITIVE)
     baseline: bool = setting(True, "Subtract the mean reward so far.")
 
-    @property
-    def head(self) -> distributions.Head:
-        return distributions.Categorical()
+    def step(self, task: Task, state: State, key: Key, clock: Clock) -> tuple[State, Metrics]:
+        _, pull_key = random.fan_out(key, (2,))
+        state, step, pulled, metrics = self.pull(task, state, self.policy(task, state), pull_key)
+        mean = state.extra["mean_reward"]
+        mean += (step.reward - mean) / state.extra["pulls"].sum()
+        advantage = step.reward - mean if self.baseline else step.reward
+        change = self.learning_rate * advantage * (pulled - jax.nn.softmax(step.output))
+        return with_extra(state._replace(params=state.params + change), mean_reward=mean), metrics
+
+    def policy(self, task: Task, state: State) -> Policy:
+        return choosing_by(task, state.params, distributions.Categorical())
 
     def init(self, task: Task, key: Key) -> State:
-        return super().init(task, key)._replace(target=jnp.zeros(()))
-
-    def learn(self, state: State, pull: Transition, pulled: Array) -> State:
-        mean = state.target + (pull.reward - state.target) / state.extra.sum()
-        advantage = pull.reward - mean if self.baseline else pull.reward
-        step = self.learning_rate * advantage * (pulled - jax.nn.softmax(pull.output))
-        return state._replace(params=state.params + step, target=mean)
+        return with_extra(super().init(task, key), mean_reward=jnp.zeros(()))
 
 
 class Thompson(BanditAgent):
@@ -125,8 +124,15 @@ class Thompson(BanditAgent):
     prior_std: float = setting(1.0, "Of a Gaussian arm's mean, about 0.", POSITIVE)
     noise_std: float = setting(1.0, "Of a Gaussian arm's rewards.", POSITIVE)
 
-    def scores(self, task: Task, state: State, key: Key, clock: Clock) -> PerArm:
-        pulls, total = state.extra, state.extra * state.params
+    def step(self, task: Task, state: State, key: Key, clock: Clock) -> tuple[State, Metrics]:
+        draw_key, pull_key = random.fan_out(key, (2,))
+        believer = choosing_by(task, self.draw(task, state, draw_key), exploration.EpsilonGreedy())
+        state, step, pulled, metrics = self.pull(task, state, believer, pull_key)
+        return estimate(state, step.reward, pulled), metrics
+
+    def draw(self, task: Task, state: State, key: Key) -> PerArm:
+        pulls = state.extra["pulls"]
+        total = pulls * state.params
         if task.settings().get("distribution") == "bernoulli":
             return jax.random.beta(key, 1 + total, 1 + jnp.maximum(pulls - total, 0))
         variance = 1 / (self.prior_std**-2 + pulls * self.noise_std**-2)

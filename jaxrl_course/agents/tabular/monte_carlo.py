@@ -3,8 +3,7 @@
 import jax.numpy as jnp
 
 from jaxrl_course.agents.agent import Clock, State
-from jaxrl_course.agents.tabular.q_learning import expected_value
-from jaxrl_course.agents.tabular.table import TabularAgent
+from jaxrl_course.agents.tabular.table import TabularAgent, expected_value
 from jaxrl_course.core.settings import FRACTION, setting
 from jaxrl_course.core.types import Key, Metrics
 from jaxrl_course.envs.task import Task
@@ -25,7 +24,9 @@ class MonteCarlo(TabularAgent):
 
     def init(self, task: Task, key: Key) -> State:
         weights = self.new_weights(task)
-        return State(weights, extra=jnp.zeros_like(weights), surplus=jnp.zeros((), jnp.int32))
+        return State(
+            weights, extra={"visits": jnp.zeros_like(weights)}, surplus=jnp.zeros((), jnp.int32)
+        )
 
     def step(self, task: Task, state: State, key: Key, clock: Clock) -> tuple[State, Metrics]:
         def learn(state: State, key: Key) -> tuple[State, Episodes, Metrics]:
@@ -40,11 +41,12 @@ class MonteCarlo(TabularAgent):
                 counted &= jnp.full(weights.shape, len(counted)).at[pair].min(time)[pair] == time
             visits = jnp.zeros_like(weights).at[pair].add(counted)
             errors = jnp.zeros_like(weights).at[pair].add(jnp.where(counted, error, 0.0))
+            so_far = state.extra["visits"] + visits
             if self.learning_rate is None:
-                rate = 1 / jnp.maximum(state.extra + visits, 1)
+                rate = 1 / jnp.maximum(so_far, 1)
             else:  # As `visits` constant steps towards the mean of their returns.
                 rate = (1 - (1 - self.step_size(clock)) ** visits) / jnp.maximum(visits, 1)
-            state = state._replace(params=weights + rate * errors, extra=state.extra + visits)
+            state = state._replace(params=weights + rate * errors, extra={"visits": so_far})
             return state, episode, {"return_error": masked_mean(jnp.abs(error), counted)}
 
         return spend(learn, state, key, clock, self.steps_per_iteration(task))

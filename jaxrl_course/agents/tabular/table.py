@@ -10,12 +10,14 @@ from jaxrl_course.agents.agent import Clock, State
 from jaxrl_course.agents.single_lane import SingleLane
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.settings import FRACTION, UNIT, setting
-from jaxrl_course.core.types import Key, Scalar, Tree
+from jaxrl_course.core.types import Key, Scalar, Transition, Tree
 from jaxrl_course.envs.task import Task
 from jaxrl_course.networks.inputs import Inputs
 from jaxrl_course.networks.network import Network
-from jaxrl_course.networks.policy import Policy
+from jaxrl_course.networks.policy import Policy, masked
+from jaxrl_course.ops import distributions
 from jaxrl_course.ops.exploration import EpsilonGreedy
+from jaxrl_course.ops.returns import td_target
 
 
 class Table(Network):
@@ -78,6 +80,18 @@ class TabularAgent(SingleLane):
             return policy.replace(head=EpsilonGreedy(epsilon=self.epsilon * (1 - clock.progress)))
         return policy
 
+    def values(self, task: Task, weights: Any, obs: Tree) -> Float[Array, "A"]:
+        """The values of the actions at `obs`, with masked ones ruled out."""
+        return masked(self.table(task, weights)(obs)[0], obs)
+
+    def back_up(
+        self, task: Task, weights: Any, step: Transition, next_value: Array, clock: Clock
+    ) -> tuple[Float[Array, "rows A"], Array]:
+        """Move the value of a step's action towards its TD target. Also returns the error."""
+        target = td_target(step.reward, step.discount(self.gamma), next_value)
+        rows = self.table(task).rows(step.obs)
+        return nudge(weights, rows, step.action, target, self.step_size(clock))
+
     def step_size(self, clock: Clock) -> Scalar:
         return self.learning_rate * (1 - clock.progress if self.anneal_learning_rate else 1.0)
 
@@ -89,3 +103,7 @@ def nudge(
     cells = weights.at[rows, action]
     error = target - cells.get(mode="promise_in_bounds").sum()
     return cells.add(rate * error / len(rows), mode="promise_in_bounds"), error
+
+
+def expected_value(head: Any, q: Float[Array, "*batch A"]) -> Float[Array, "*batch"]:
+    return (head.probs(q) * jnp.where(distributions.allowed(q), q, 0.0)).sum(-1)
