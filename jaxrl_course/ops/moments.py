@@ -17,7 +17,7 @@ class Moments(NamedTuple):
 
     def update(self, x: Float[Array, "*batch_and_shape"], valid: Array | None = None) -> "Moments":
         """Merge in a batch, or its `valid` members, by Chan's parallel formula."""
-        x = x.astype(self.mean.dtype).reshape(-1, *self.mean.shape)
+        x = jnp.asarray(x, self.mean.dtype).reshape(-1, *self.mean.shape)
         where = None if valid is None else valid.reshape(-1, *[1] * self.mean.ndim)
         added = float(len(x)) if valid is None else valid.sum()
         share, shift = added / (self.count + added), x.mean(0, where=where) - self.mean

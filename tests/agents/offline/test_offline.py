@@ -263,3 +263,10 @@ def test_numbered_columns_of_a_log_may_stand_in_any_order(tmp_path):
     (tmp_path / "log.csv").write_text(f"{header}\n0,0,10,2,3,11,0.5,0.25,0,1,0\n")
     logs = rl.read_logs(tmp_path / "log.csv")
     assert np.hstack([logs.obs, logs.next_obs, logs.action]).tolist() == [[2, 10, 3, 11, 0.25, 0.5]]
+
+
+def test_train_normalises_by_a_dataset_held_in_numpy():
+    task = Counter(ends_at=4)
+    agent = rl.BC(rl.record(random_policy(task), task, 2), hidden=())
+    state, _ = jax.jit(lambda: rl.train(agent, task, jax.random.key(0), 1))()
+    assert state.normalizer[0].mean.tolist() == [1.5]
