@@ -109,6 +109,7 @@ def claim(folder: Folder, experiment: Experiment, waves: Sequence[Sequence[int]]
         identity = {name: describe(part, arrays) for name, part in parts.items()}
         if folder.begun:
             _confirm(folder, identity)
+            _split_mixed_waves(folder, experiment)
         else:
             folder.create(identity, arrays, waves)
         yield
@@ -124,3 +125,20 @@ def _confirm(folder: Folder, identity: dict[str, Any]) -> None:
             f"{folder.path} holds a different experiment: {'; '.join(found)}. "
             "Choose another directory."
         )
+
+
+def _split_mixed_waves(folder: Folder, experiment: Experiment) -> None:
+    """Begin again any unfinished wave whose runs no longer share a program.
+
+    In format 1, a swept field such as an `Optional[int]` was traced. Now it is static.
+    """
+    group_of = {run: i for i, runs in enumerate(experiment.groups) for run in runs}
+    for number, runs in enumerate(folder.manifest["waves"]):
+        groups = sorted({group_of[run] for run in runs})
+        if len(groups) == 1:
+            continue
+        saved = stored_outcome(folder, number, experiment)
+        if not (saved and saved[0].finished):
+            message = f"Wave {number} of {folder.path} sweeps a static setting, and begins again."
+            warnings.warn(message, stacklevel=1)
+            folder.split(number, [[run for run in runs if group_of[run] == i] for i in groups])

@@ -128,6 +128,13 @@ class Folder:
             with self._explained(), self._skipped_on(PermissionError, MANIFEST):
                 self._write_manifest()
 
+    def split(self, wave: int, parts: list[list[int]]) -> None:
+        """Replace a wave by `parts`, which have not begun. Its checkpoints are set aside."""
+        if self.writes and self.series(wave).exists():
+            self.series(wave).rename(self.path / CHECKPOINTS / f"split-{wave}")
+        waves = self.manifest["waves"]
+        self.update(waves=[*waves[:wave], parts[0], *waves[wave + 1 :], *parts[1:]])
+
     def write_table(self, name: str, table: Any) -> None:
         if self.writes:
             with self._skipped_on(OSError, name):

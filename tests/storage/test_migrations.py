@@ -6,8 +6,9 @@ import shutil
 import flax.linen as nn
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
-from helpers import ROOT, Counter, quiet, random_policy
+from helpers import ROOT, Counter, assert_identical, interrupted, quiet, random_policy
 
 import jaxrl_course as rl
 from jaxrl_course.experiment import loop
@@ -113,3 +114,33 @@ def test_a_folder_keeps_the_preset_that_it_began_with(tmp_path):
         assert train().agent() == first.agent()
     with pytest.raises(ValueError, match="different experiment"):
         train(learning_rate=0.1)
+
+
+def test_a_subclass_opens_a_folder_from_before_its_base_had_a_setting(tmp_path):
+    class Mine(rl.PPO):
+        pass
+
+    agent = Mine(hidden=(), num_envs=2, rollout_length=2, optimizer=optax.adam)
+    quiet(agent, "GridWorld-v0", 1, directory=tmp_path, eval_episodes=0)
+    manifest = json.loads((tmp_path / "manifest.json").read_text())
+    released = (FIXTURES / "public-baab95c.txt").read_text().split("agent ppo:")[1].split("\n")[0]
+    settings = {name: manifest["agent"]["settings"][name] for name in released.split()}
+    own = {"user_class": "adam", "settings": {}}  # how format 1 stored a user's field of this name
+    manifest["agent"]["settings"] = settings | {"optimizer": own}
+    (tmp_path / "manifest.json").write_text(json.dumps(manifest))
+    assert rl.load(tmp_path, agent=agent).finished
+    with pytest.raises(ValueError, match="shared_torso is False in the folder and True here"):
+        rl.load(tmp_path, agent=agent.replace(shared_torso=True))
+
+
+def test_a_wave_that_sweeps_a_field_that_has_become_static_is_split(tmp_path):
+    def task(kind):
+        return type("Ends", (Counter,), {"__annotations__": {"ends_at": kind}, "ends_at": 3})()
+
+    run = {"steps": 40, "sweep": {"ends_at": [2, 3]}, "eval_episodes": 1}
+    interrupted(rl.UCB(), task(object), **run, directory=tmp_path)
+    static = task(int)
+    with pytest.warns(UserWarning, match="begins again"):
+        result = rl.resume(tmp_path, task=static, progress=False)
+    assert result.returns.tolist() == [2, 3]
+    assert_identical(rl.load(tmp_path, task=static), quiet(rl.UCB(), static, **run))
