@@ -15,6 +15,14 @@ from jaxrl_course.core.types import Key, Tree
 from jaxrl_course.networks import user_modules
 
 
+def _signature(function: Any) -> inspect.Signature:
+    """An NNX class takes any arguments, by its metaclass, so ask its `__init__`."""
+    bound = function if isinstance(function, functools.partial) else functools.partial(function)
+    if isinstance(bound.func, type):
+        bound = functools.partial(bound.func.__init__, None, *bound.args, **bound.keywords)
+    return inspect.signature(bound)
+
+
 class Source:
     """Makes fresh copies of the module: from a function of `rngs`, or from one given module."""
 
@@ -22,7 +30,7 @@ class Source:
         self.__name__ = getattr(given, "__name__", type(given).__name__)
         self.fixed = isinstance(given, nnx.Module)
         self.given = nnx.clone(given) if self.fixed else given  # Later edits must not reach it.
-        self.arguments = {} if self.fixed else inspect.signature(given).parameters
+        self.arguments = {} if self.fixed else _signature(given).parameters
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Source) and self.given is other.given
@@ -39,7 +47,7 @@ class Source:
         rngs, example = nnx.Rngs(key), {"obs": obs} if "obs" in self.arguments else {}
         args, kwargs = ((), {"rngs": rngs}) if "rngs" in self.arguments else ((rngs,), {})
         try:
-            inspect.signature(self.given).bind(*args, **kwargs, **example)
+            _signature(self.given).bind(*args, **kwargs, **example)
         except TypeError as error:
             raise InputError(f"network must be callable with rngs alone: {error}.") from None
         module = self.given(*args, **kwargs, **example)
