@@ -136,7 +136,7 @@ def differences(stored: Any, given: Any, path: str = "") -> Iterator[str]:
     """A phrase for each way in which two descriptions differ."""
     if stored == given or json.dumps(stored) == json.dumps(given):  # The second is for NaN.
         return
-    if path.endswith(".optimizer") and '"user_class"' in json.dumps(stored):
+    if path.split(".")[-1] == "optimizer" and '"user_class"' in json.dumps(stored):
         return  # In format 1, a user's agent with a setting of this name stored no more than names.
     if not (isinstance(stored, dict) and isinstance(given, dict)) or _kind(stored) != _kind(given):
         yield f"{path} is {_brief(stored)} in the folder and {_brief(given)} here"
