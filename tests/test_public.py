@@ -22,6 +22,7 @@ LIST = Path(__file__).parent / "fixtures" / "public.txt"
 WITH_METHODS = {
     "Agent": "steps_per_iteration init step policy check replace settings",
     "OnlineAgent": "build greedy stochastic start collect scaled descend observe",
+    **dict.fromkeys(("PPO", "DQN", "SAC"), "loss"),
     "Task": "observation_space name reset step for_run restart replace settings",
     "Heuristic": "scores",
     "GridWorld": "tables",
