@@ -50,8 +50,7 @@ class NeuralAgent(Agent):
     def __post_init__(self) -> None:
         vars(self)["network"] = as_linen(self.network)
         super().__post_init__()
-        if self.optimizer is not None:
-            Optimizer(self.optimizer).check()
+        Optimizer.of(self).check()
 
     def check(self, task: Task) -> None:
         super().check(task)
@@ -93,16 +92,16 @@ class NeuralAgent(Agent):
     @property
     def sets_step_size(self) -> bool:
         """False with a finished optimiser, which has its own step size and clipping."""
-        return not Optimizer(self.optimizer).finished
+        return not Optimizer.of(self).finished
 
     def step_size(self, clock: Clock) -> Scalar:
         return self.learning_rate * (1 - clock.progress if self.anneal_learning_rate else 1.0)
 
     def optimizer_state(self, params: Tree) -> Tree:
         """The optimiser's state before its first step."""
-        if self.optimizer is None:
+        if Optimizer.of(self).given is None:
             return adam.init(params)
-        return Optimizer(self.optimizer).transformation(self.learning_rate).init(params)
+        return Optimizer.of(self).transformation(self.learning_rate).init(params)
 
     def descend(
         self, loss: Callable[[Tree], tuple[Array, Any]], params: Tree, moments: Tree, clock: Clock
@@ -110,11 +109,11 @@ class NeuralAgent(Agent):
         """One step down `loss`. Returns the parameters, the optimiser's state and the extras."""
         (value, extras), raw = jax.value_and_grad(loss, has_aux=True)(params)
         gradient = self._clipped(raw) if self.sets_step_size else raw
-        if self.optimizer is None:
+        if Optimizer.of(self).given is None:
             return *adam.descend(params, moments, gradient, self.step_size(clock)), extras
 
         for_line_searches = {"value": value, "grad": raw, "value_fn": lambda x: loss(x)[0]}
-        transformation = Optimizer(self.optimizer).transformation(self.learning_rate)
+        transformation = Optimizer.of(self).transformation(self.learning_rate)
         change, after = transformation.update(gradient, moments, params, **for_line_searches)
         annealing = self.step_size(clock) / self.learning_rate if self.sets_step_size else 1.0
         moved = optax.tree.add_scale(params, annealing, change)
@@ -123,7 +122,7 @@ class NeuralAgent(Agent):
     def _clipped(self, gradient: Tree) -> Tree:
         if self.max_grad_norm is None:
             return gradient
-        if getattr(self, "clip_separately", False):  # a setting of agents with several networks
+        if self.settings().get("clip_separately"):  # a setting of agents with several networks
             return {name: adam.clip(part, self.max_grad_norm) for name, part in gradient.items()}
         return adam.clip(gradient, self.max_grad_norm)
 

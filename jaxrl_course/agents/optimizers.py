@@ -40,7 +40,14 @@ class Optimizer:
 
     given: Any
 
+    @staticmethod
+    def of(agent: Any) -> "Optimizer":
+        """An agent's setting. `given` is None for the default, and if it has no such setting."""
+        return Optimizer(agent.optimizer if "optimizer" in agent.fields() else None)
+
     def check(self) -> None:
+        if self.given is None:
+            return
         if isinstance(self.given, str) and self.given not in optax_optimizers():
             raise unknown("optimizer", self.given, optax_optimizers())
         if not (isinstance(self.given, str) or callable(self.given) or self.finished):

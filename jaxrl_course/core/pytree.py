@@ -2,10 +2,11 @@
 
 import copy
 import dataclasses
+import functools
 import inspect
 import math
 from collections.abc import Iterable, Mapping
-from typing import Any, Self, dataclass_transform
+from typing import Any, ClassVar, Self, dataclass_transform
 
 import jax
 import numpy as np
@@ -95,10 +96,18 @@ class Node:
 
 
 def _inherit_declarations(cls: type) -> None:
-    """Let a subclass give a field a new default and keep its type, help and rule."""
+    """Let a subclass give a field a new default and keep its type, help and rule.
+
+    A property or a method of the same name takes the field away, so that a setting that a base
+    gains cannot break a subclass that already used the name.
+    """
     annotations = dict(inspect.get_annotations(cls))
     for name, field in getattr(cls, "__dataclass_fields__", {}).items():
-        if name in vars(cls) and not isinstance(vars(cls)[name], dataclasses.Field):
+        own = vars(cls).get(name, field)
+        is_method = inspect.isfunction(own) and own.__code__.co_varnames[:1] == ("self",)
+        if is_method or isinstance(own, property | functools.cached_property):
+            annotations[name] = ClassVar
+        elif not isinstance(own, dataclasses.Field):
             annotations.setdefault(name, field.type)
-            setattr(cls, name, dataclasses.field(default=vars(cls)[name], metadata=field.metadata))
+            setattr(cls, name, dataclasses.field(default=own, metadata=field.metadata))
     cls.__annotations__ = annotations

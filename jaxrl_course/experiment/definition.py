@@ -142,11 +142,11 @@ class Experiment:
             self.budget(runs[0])
 
     def _check_optimizers(self) -> None:
-        optimizers = [getattr(variant.agent, "optimizer", None) for variant in self.variants]
-        if any(isinstance(x, NotPassedIn) for x in optimizers):
+        optimizers = [Optimizer.of(variant.agent) for variant in self.variants]
+        if any(isinstance(x.given, NotPassedIn) for x in optimizers):
             raise InputError(NotPassedIn.ADVICE)
         idle = [name for name in self.sweep if self._owner(name) in _REPLACED]
-        if idle and all(Optimizer(x).finished for x in optimizers):
+        if idle and all(x.finished for x in optimizers):
             raise InputError(
                 f"Sweeping {idle[0]} would change nothing: a finished optimizer is used as given. "
                 "Pass a function of the learning rate, such as optimizer=optax.adamw."

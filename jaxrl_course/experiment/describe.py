@@ -72,8 +72,8 @@ def describe(value: Any, arrays: Arrays) -> Any:
     name = getattr(value, "__name__", None) or type(value).__name__
     fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
     settings = {x.name: getattr(value, x.name, None) for x in fields if x.name != "parent"}
-    if isinstance(value, NeuralAgent) and value.optimizer is not None:
-        settings["optimizer"] = Optimizer(value.optimizer)
+    if isinstance(value, NeuralAgent) and settings.get("optimizer") is not None:
+        settings["optimizer"] = Optimizer.of(value)
     ours = isinstance(value, Node) and _our_class(name) is type(value)
     return {"class" if ours else "user_class": name, "settings": each(settings)}
 

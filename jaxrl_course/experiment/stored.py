@@ -43,8 +43,8 @@ def stored_experiment(
 
 
 def _check_trained_with(folder: Folder, experiment: Experiment, optimizer: Optimizer) -> None:
-    used = [getattr(variant.agent, "optimizer", None) for variant in experiment.variants]
-    stored, given = [describe(x and Optimizer(x), {}) for x in used], describe(optimizer, {})
+    used = [Optimizer.of(variant.agent) for variant in experiment.variants]
+    stored, given = [x.given and describe(x, {}) for x in used], describe(optimizer, {})
     changes = min((list(differences(x, given, "optimizer")) for x in stored), key=len)
     if changes:
         raise InputError(f"{folder.path} was trained with another optimizer: {'; '.join(changes)}.")
@@ -76,7 +76,7 @@ def stored_outcome(
     arrays = migrations.upgrade_arrays(arrays, version, agent, task)
     replay = {k: x for name in BULK for k, x in checkpoint.under(f"state.{name}", arrays).items()}
     left_out = replay
-    if isinstance(getattr(agent, "optimizer", None), NotPassedIn):
+    if isinstance(Optimizer.of(agent).given, NotPassedIn):
         left_out = replay | checkpoint.under("state.optimizer", arrays)
     rest = {name: x for name, x in arrays.items() if name not in left_out}
     outcome = Outcome(experiment, runs, iteration, rest)

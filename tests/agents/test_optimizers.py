@@ -143,3 +143,14 @@ def test_a_manifest_can_name_only_optaxs_optimizers(jaxrl, tmp_path):
     file.write_text(file.read_text().replace('"sgd"', '{"optax": "chain", "settings": {}}'))
     with pytest.raises(ValueError, match="Unknown optimizer 'chain'"):
         rl.load(tmp_path)
+
+
+@pytest.mark.parametrize("wrap", [property, lambda method: method])
+def test_a_subclass_keeps_its_own_method_named_optimizer(wrap):
+    class Mine(rl.PPO):
+        optimizer = wrap(lambda self: "mine")
+
+    agent = Mine(learning_rate=0.1)
+    assert (agent.optimizer if wrap is property else agent.optimizer()) == "mine"
+    assert "optimizer" not in agent.settings()
+    np.testing.assert_allclose(stepped(agent), [-0.1] * 3, atol=1e-5)
