@@ -10,7 +10,12 @@ from helpers import ROOT
 import jaxrl_course as rl
 
 slow = pytest.mark.slow
-PAGE_MARKS = {"README.md": pytest.mark.trains, "environments.md": (), "new-agent.md": ()}
+PAGE_MARKS = {
+    "README.md": pytest.mark.trains,
+    "environments.md": (),
+    "new-agent.md": (),
+    "changing-an-agent.md": pytest.mark.trains,
+}
 
 
 def main(name):
@@ -30,6 +35,12 @@ def test_the_manuals_code_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
     exec(compile(code, str(page), "exec"), {"__name__": "__main__"})
+
+
+def test_each_ablation_is_under_fifteen_lines():
+    section = (ROOT / "docs" / "changing-an-agent.md").read_text().split("\n## ")[1]
+    _, *ablations = re.findall(r"```python\n(.*?)```", section, re.DOTALL)
+    assert [len(code.splitlines()) < 15 for code in ablations] == [True] * 3
 
 
 def test_the_manuals_links_lead_somewhere():
