@@ -1,4 +1,4 @@
-"""jaxrl-course beside rejax and Stable-Baselines3, each in its own environment, taking turns."""
+"""jaxrl-course beside rejax, Stable-Baselines3 and its own last release, taking turns."""
 
 import json
 import os
@@ -15,13 +15,16 @@ from peers.workloads import WORKLOADS
 PEERS = Path(__file__).parent / "peers"
 REJAX, SB3 = (PEERS.parent.parent / f".venv-{name}" / "bin" / "python" for name in ("rejax", "sb3"))
 ROUNDS = 3
+RELEASE, RELEASE_ROUNDS = "baab95c", 15  # A small difference takes more rounds to see.
 
 
 class Side:
-    def __init__(self, python: Any, script: str, workload: str) -> None:
+    def __init__(self, python: Any, script: str, workload: str, **variables: str) -> None:
         self.errors = tempfile.TemporaryFile("w+")  # noqa: SIM115
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self.errors}
-        self.process = subprocess.Popen([python, PEERS / script, workload], text=True, **pipes)
+        self.process = subprocess.Popen(
+            [python, PEERS / script, workload], text=True, env=os.environ | variables, **pipes
+        )
         self.compile_seconds, self.times = self.answer(), []
 
     def answer(self) -> Any:
@@ -62,6 +65,29 @@ def beside_rejax(name: str) -> dict[str, Any]:
 
 def rejax() -> dict[str, Any]:
     return {name: beside_rejax(name) for name in WORKLOADS}
+
+
+def release() -> dict[str, Any]:
+    """Our speed over the last release's: the median of pairs, whose order alternates."""
+    found = {}
+    with tempfile.TemporaryDirectory() as old:
+        archive = subprocess.check_output(["git", "archive", RELEASE], cwd=PEERS.parent.parent)
+        subprocess.run(["tar", "-x", "-C", old], input=archive, check=True)
+        for name in ("W1", "W2", "W3", "W4"):
+            ours = Side(sys.executable, "with_ours.py", name)
+            theirs = Side(sys.executable, "with_ours.py", name, PYTHONPATH=old)
+            for turn in range(RELEASE_ROUNDS):
+                for side in (ours, theirs) if turn % 2 else (theirs, ours):
+                    side.times.append(side.ask("train"))
+            ratios = [a / b for a, b in zip(theirs.times, ours.times, strict=True)]
+            low, middle, high = statistics.quantiles(ratios)
+            found[name] = {
+                "ratio": middle,
+                "quartiles": [low, high],
+                "ours": ours.finish(WORKLOADS[name]["seeds"]),
+                "release": theirs.finish(WORKLOADS[name]["seeds"]),
+            }
+    return found
 
 
 def cold_start() -> dict[str, Any]:

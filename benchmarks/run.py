@@ -15,6 +15,7 @@ from jaxrl_course.bench.measure import machine
 ROOT = Path(__file__).parent.parent
 PARTS = {
     "rejax": against_peers.rejax,
+    "release": against_peers.release,
     "cold-start": against_peers.cold_start,
     "convolution": engine.convolution,
     "driver": engine.driver,
