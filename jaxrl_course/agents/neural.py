@@ -1,5 +1,6 @@
 """The bases of agents with a neural network: their common settings, and helpers that they call."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -54,6 +55,10 @@ class NeuralAgent(Agent):
 
     def check(self, task: Task) -> None:
         super().check(task)
+        clips = self.sets_step_size and self.max_grad_norm is not None
+        if self.settings().get("clip_separately") and not clips:
+            message = "clip_separately does nothing here, since no max_grad_norm applies."
+            warnings.warn(message, stacklevel=2)
         if self.has_memory and not self.supports_memory:
             raise InputError(f"network has a carry, which {type(self).__name__} cannot train.")
 

@@ -154,3 +154,9 @@ def test_a_subclass_keeps_its_own_method_named_optimizer(wrap):
     assert (agent.optimizer if wrap is property else agent.optimizer()) == "mine"
     assert "optimizer" not in agent.settings()
     np.testing.assert_allclose(stepped(agent), [-0.1] * 3, atol=1e-5)
+
+
+@pytest.mark.parametrize("agent", [rl.SAC(), rl.PPO(optimizer=optax.adam(0.1))])
+def test_clipping_apart_says_when_nothing_is_clipped(agent):
+    with pytest.warns(UserWarning, match="clip_separately does nothing"):
+        agent.replace(clip_separately=True).check(Probes())
