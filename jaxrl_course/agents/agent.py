@@ -70,7 +70,7 @@ class Agent(Node):
     """
 
     action_spaces: ClassVar[tuple[type, ...]] = (Discrete, Box)
-    # Whether to vmap runs on CPU too. It pays only when one run's arrays are tiny.
+    # Whether one run's arrays are so tiny that runs are best vmapped on any device.
     vectorize_runs: ClassVar[bool] = False
 
     def steps_per_iteration(self, task: Task) -> int:
