@@ -188,8 +188,9 @@ def test_only_a_softmax_policy_adds_the_reference_logits():
     for agent in (rl.DQN(hidden=()), rl.PQN(hidden=())):
         policy = agent.policy(task, rl.State(layer))
         assert (policy.outputs(obs)[0].tolist(), policy.act(obs)) == ([0, 1], 1)
-    batch = Batch(None, None, None, None, jax.tree.map(lambda x: x[None], obs))
-    assert rl.DQN(hidden=()).next_atoms(task, rl.State(layer, target=layer), batch) == 1
+    row = jax.tree.map(lambda x: x[None], obs)
+    steps, state = Batch(row, None, np.zeros(1), np.ones(1), row), rl.State(layer, target=layer)
+    assert rl.DQN(hidden=()).prepare(task, state, steps, 1.0).target == 1
     softmax = rl.GRPO(hidden=()).policy(task, rl.State(layer))
     for policy in (softmax, softmax._with_epsilon(0.0)):
         assert (policy.outputs(obs)[0].tolist(), policy.act(obs)) == ([5, 1], 0)
