@@ -26,6 +26,7 @@ def optax_optimizers() -> dict[str, Callable[..., Any]]:
         name: function
         for name, function in functions
         if list(inspect.signature(function).parameters)[:1] == ["learning_rate"]
+        and name in optax.__all__
         and not name.startswith("scale_by")
     }
 

@@ -2,9 +2,11 @@
 
 import functools
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+import jax
+import numpy as np
 import optax
 
 from jaxrl_course.agents.optimizers import NotPassedIn, Optimizer, optax_optimizers
@@ -21,7 +23,7 @@ def describe_optimizer(optimizer: Optimizer) -> Any:
         return {"optax": name, "settings": dict(keywords)} if keywords else name
     made = optimizer.transformation(1.0)
     form = "transformation" if optimizer.finished else "function"
-    return {OWN: form, "layers": list(_parts(made.update, set()))}
+    return {OWN: form, "layers": list(_parts((made.update, made.init), set()))}
 
 
 def rebuild_optimizer(data: dict[str, Any]) -> Any:
@@ -51,10 +53,18 @@ def _parts(thing: Any, seen: set[int]) -> Iterator[dict[str, Any]]:
         name, held = "MultiSteps", vars(thing.__self__)
     else:
         return
-    plain = {k: x.item() if getattr(x, "shape", None) == () else x for k, x in held.items()}
-    if name not in ("chain", "with_extra_args_support"):
-        yield {
-            "name": name,
-            "holds": {k: x for k, x in plain.items() if isinstance(x, int | float)},
-        }
+    numbers = dict(_numbers(held))
+    is_glue = name in ("chain", "with_extra_args_support") or thing.__name__.startswith("init")
+    if numbers or not is_glue:
+        yield {"name": name, "holds": numbers}
     yield from _parts(dict(held), seen)
+
+
+def _numbers(held: Mapping[Any, Any]) -> Iterator[tuple[str, float]]:
+    for name, x in held.items():
+        if isinstance(x, np.generic | np.ndarray | jax.Array) and not x.ndim:
+            x = x.item()
+        if isinstance(x, int | float):
+            yield str(name), x
+        elif isinstance(x, dict):  # as in `inject_hyperparams`, or a piecewise schedule
+            yield from _numbers(x)

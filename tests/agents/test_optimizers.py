@@ -11,7 +11,9 @@ import pytest
 from helpers import KEY, Probes, assert_identical, interrupted, quiet, random_policy
 
 import jaxrl_course as rl
+from jaxrl_course.agents.optimizers import optax_optimizers
 from jaxrl_course.catalog import registry
+from jaxrl_course.experiment.describe import describe, differences
 
 SMALL = {"hidden": (4,), "num_envs": 2, "rollout_length": 4, "epochs": 1, "minibatches": 2}
 QUICK = {"eval_episodes": 0}
@@ -160,3 +162,21 @@ def test_a_subclass_keeps_its_own_method_named_optimizer(wrap):
 def test_clipping_apart_says_when_nothing_is_clipped(agent):
     with pytest.warns(UserWarning, match="clip_separately does nothing"):
         agent.replace(clip_separately=True).check(Probes())
+
+
+def test_every_optimizer_is_told_from_itself_with_another_number():
+    def stored(optimizer):
+        return json.loads(json.dumps(describe(rl.BC(optimizer=optimizer), {})))
+
+    makers = [x for name, x in optax_optimizers().items() if name != "noisy_sgd"]
+    makers += [
+        lambda x: optax.noisy_sgd(x, key=0),
+        lambda x: optax.MultiSteps(optax.adam(x), 2),
+        lambda x: optax.MultiSteps(optax.adam(0.1), int(10 * x)),
+        lambda x: optax.partition({"actor": optax.sgd(x)}, {"actor": "actor"}),
+        lambda x: optax.inject_hyperparams(optax.adam)(x),
+        lambda x: optax.adam(optax.warmup_cosine_decay_schedule(0, x, 5, 10)),
+    ]
+    for make in makers:
+        assert not any(differences(stored(make(0.1)), stored(make(0.1)))), make
+        assert any(differences(stored(make(0.1)), stored(make(0.2)))), make
