@@ -53,7 +53,7 @@ def _give_the_cost_its_own_scaler(arrays: Arrays, agent: Node, task: Task) -> Ar
 
 
 def _give_the_penalty_its_own_scaler(arrays: Arrays, agent: Node, task: Task) -> Arrays:
-    """In format 1, PPO's one scaler followed the reward after its KL penalty."""
+    """Format 1 scaled PPO's KL penalty by the reward's size, so the critic is in those units."""
     if "PPO" not in _kinds(agent) or getattr(agent, "kl_coef", None) is None:
         return {}
     scaler = checkpoint.under("state.reward_scaler", arrays)
