@@ -7,9 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from jaxrl_course.cli.arguments import (
-    Arguments,
-)
+from jaxrl_course.cli.arguments import Arguments
 
 
 def save_plot(path: Path | None, draw: Callable[[], Any]) -> None:

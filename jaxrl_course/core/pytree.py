@@ -12,10 +12,7 @@ import jax
 import numpy as np
 
 from jaxrl_course.core.annotations import as_text, is_static, resolve
-from jaxrl_course.core.settings import (
-    checked,
-    unknown,
-)
+from jaxrl_course.core.settings import checked, unknown
 
 
 def annotation(field: dataclasses.Field) -> str:

@@ -10,13 +10,7 @@ from jaxtyping import Array, Float
 from jaxrl_course.backends import kernels, random
 from jaxrl_course.backends.kernels import once
 from jaxrl_course.core.types import Key
-from jaxrl_course.ops.distributions import (
-    DiscreteHead,
-    Gaussian,
-    Head,
-    Output,
-    allowed,
-)
+from jaxrl_course.ops.distributions import DiscreteHead, Gaussian, Head, Output, allowed
 
 
 class EpsilonGreedy(DiscreteHead):

@@ -10,13 +10,7 @@ from jaxrl_course.agents.agent import Clock, State, linear_decay
 from jaxrl_course.agents.checks import check_recurrent
 from jaxrl_course.agents.neural import OnlineAgent
 from jaxrl_course.backends.kernels import pick
-from jaxrl_course.core.settings import (
-    COUNT,
-    FRACTION,
-    POSITIVE,
-    UNIT,
-    setting,
-)
+from jaxrl_course.core.settings import COUNT, FRACTION, POSITIVE, UNIT, setting
 from jaxrl_course.core.trees import take
 from jaxrl_course.core.types import Key, Metrics, Tree
 from jaxrl_course.envs.spaces import Discrete

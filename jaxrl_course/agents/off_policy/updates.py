@@ -10,27 +10,15 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
 from jaxrl_course.agents.agent import Clock, State
-from jaxrl_course.agents.checks import (
-    check_bounded,
-)
+from jaxrl_course.agents.checks import check_bounded
 from jaxrl_course.backends.random import fan_out, nth
 from jaxrl_course.core.errors import InputError
-from jaxrl_course.core.settings import (
-    Rule,
-)
+from jaxrl_course.core.settings import Rule
 from jaxrl_course.core.trees import cast_like, take
-from jaxrl_course.core.types import (
-    Key,
-    Mean,
-    Metrics,
-    Transition,
-    Tree,
-)
+from jaxrl_course.core.types import Key, Mean, Metrics, Transition, Tree
 from jaxrl_course.envs.task import Task
 from jaxrl_course.networks.policy import Policy
-from jaxrl_course.ops.exploration import (
-    WarmUp,
-)
+from jaxrl_course.ops.exploration import WarmUp
 from jaxrl_course.rollout.lanes import step_lanes
 from jaxrl_course.rollout.replay import Batch, Replay, allocate
 

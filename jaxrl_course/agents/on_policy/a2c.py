@@ -14,10 +14,7 @@ from jaxrl_course.core.types import Key, Metrics, Tree
 from jaxrl_course.envs.joint_spaces import EVERY_SPACE
 from jaxrl_course.envs.task import Task
 from jaxrl_course.networks.policy import Policy
-from jaxrl_course.ops.returns import (
-    gae,
-    standardize,
-)
+from jaxrl_course.ops.returns import gae, standardize
 
 
 class A2C(OnlineAgent):

@@ -9,16 +9,9 @@ from jaxrl_course.agents.agent import State, with_extra
 from jaxrl_course.agents.reward_scaler import scale_apart
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.trees import select
-from jaxrl_course.core.types import (
-    COST,
-    Mean,
-    Metrics,
-    Scalar,
-)
+from jaxrl_course.core.types import COST, Mean, Metrics, Scalar
 from jaxrl_course.envs.task import Task, step_shapes
-from jaxrl_course.ops.returns import (
-    gae,
-)
+from jaxrl_course.ops.returns import gae
 
 # Plain dual ascent circles the limit. A proportional term damps that (Stooke et al., 2020).
 _DAMPING = 10.0

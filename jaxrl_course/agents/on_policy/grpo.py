@@ -14,9 +14,7 @@ from jaxrl_course.envs.joint_spaces import EVERY_SPACE
 from jaxrl_course.envs.task import Task
 from jaxrl_course.networks.policy import Policy
 from jaxrl_course.ops import losses
-from jaxrl_course.ops.returns import (
-    standardize,
-)
+from jaxrl_course.ops.returns import standardize
 from jaxrl_course.rollout.budget import spend
 from jaxrl_course.rollout.episodes import Episodes, play_new
 

@@ -16,9 +16,7 @@ from jaxrl_course.core.types import Key, Metrics, Transition, Tree
 from jaxrl_course.envs.joint_spaces import EVERY_SPACE
 from jaxrl_course.envs.task import Task
 from jaxrl_course.networks.policy import Policy
-from jaxrl_course.ops.returns import (
-    vtrace,
-)
+from jaxrl_course.ops.returns import vtrace
 
 
 class IMPALA(OnlineAgent):

@@ -8,12 +8,7 @@ from jaxtyping import Array, Float
 from jaxrl_course.agents.agent import State, with_extra
 from jaxrl_course.agents.reward_scaler import scale_apart
 from jaxrl_course.core.errors import InputError
-from jaxrl_course.core.types import (
-    REFERENCE_LOGITS,
-    Metrics,
-    Transition,
-    applied,
-)
+from jaxrl_course.core.types import REFERENCE_LOGITS, Metrics, Transition, applied
 from jaxrl_course.envs.task import Task, step_shapes
 
 

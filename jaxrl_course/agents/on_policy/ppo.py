@@ -25,11 +25,7 @@ from jaxrl_course.envs.joint_spaces import EVERY_SPACE
 from jaxrl_course.envs.task import Task
 from jaxrl_course.networks.modules import Torso
 from jaxrl_course.networks.policy import Policy
-from jaxrl_course.ops.returns import (
-    explained_variance,
-    gae,
-    standardize,
-)
+from jaxrl_course.ops.returns import explained_variance, gae, standardize
 from jaxrl_course.rollout.minibatches import check_minibatches, scan_minibatches
 
 PerStep = Float[Array, "*batch"]

@@ -9,33 +9,15 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float
 
 from jaxrl_course.agents.agent import Clock, State
-from jaxrl_course.agents.checks import (
-    check_privileged,
-)
+from jaxrl_course.agents.checks import check_privileged
 from jaxrl_course.agents.neural import OnlineAgent
 from jaxrl_course.agents.on_policy.actor_critic import ActorCritic, first_state
-from jaxrl_course.core.settings import (
-    COUNT,
-    NAMES,
-    NON_NEGATIVE,
-    POSITIVE,
-    UNIT,
-    setting,
-)
-from jaxrl_course.core.types import (
-    Key,
-    Metrics,
-    Transition,
-    Tree,
-)
+from jaxrl_course.core.settings import COUNT, NAMES, NON_NEGATIVE, POSITIVE, UNIT, setting
+from jaxrl_course.core.types import Key, Metrics, Transition, Tree
 from jaxrl_course.envs.joint_spaces import EVERY_SPACE
 from jaxrl_course.envs.task import Task
 from jaxrl_course.networks.policy import Policy
-from jaxrl_course.ops.returns import (
-    explained_variance,
-    gae,
-    standardize,
-)
+from jaxrl_course.ops.returns import explained_variance, gae, standardize
 from jaxrl_course.rollout.minibatches import check_minibatches, scan_minibatches
 
 Vector = Float[Array, "parameters"]
