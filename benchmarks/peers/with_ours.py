@@ -11,11 +11,11 @@ PLAIN = {"normalize_observations": False, "normalize_rewards": False, "anneal_le
 
 
 def agent_for(work: dict[str, Any]) -> rl.Agent:
-    if work.get("shipped"):
+    if work.get("preset"):
         return rl.preset(work["agent"], work["env"])
     settings = {k: x for k, x in work.items() if k not in ("agent", "env", "seeds", "steps")}
     more = {"dqn": {"target_period": 256, "reward_scale": 0.1}}.get(work["agent"], {})
-    return rl.preset(work["agent"], hidden=(64, 64), gamma=0.99, **PLAIN, **settings, **more)
+    return rl.preset(work["agent"], **{"hidden": (64, 64), "gamma": 0.99} | PLAIN | settings | more)
 
 
 def main(work: dict[str, Any]) -> None:

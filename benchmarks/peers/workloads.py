@@ -1,7 +1,8 @@
 """The reference workloads, and the protocol of the processes that run them.
 
-Both sides get separate 64x64 float32 networks, the same steps, batch sizes and number of gradient
-updates, and no normalisation or evaluation while they are timed. This file imports neither side.
+Both sides get separate float32 networks, 64x64 unless `hidden` says otherwise, the same steps, batch
+sizes and number of gradient updates, and no normalisation or evaluation while they are timed. This
+file imports neither side.
 """
 
 import json
@@ -12,6 +13,7 @@ from typing import Any
 _PPO = {"agent": "ppo", "env": "CartPole-v1", "epochs": 4, "minibatches": 4, "activation": "tanh"}
 _REPLAY = {"num_envs": 8, "batch_size": 128, "warmup_steps": 128, "activation": "relu", "seeds": 16}
 _DQN = {**_REPLAY, "agent": "dqn", "env": "CartPole-v1", "updates_per_step": 2, "steps": 12_288}
+_PRESET = {"preset": True}
 _PENDULUM = {
     **_REPLAY,
     "env": "Pendulum-v1",
@@ -36,10 +38,14 @@ WORKLOADS: dict[str, dict[str, Any]] = {
         "rollout_length": 16,
         "steps": 1_048_576,
         "learning_rate": 1e-3,
+        # rejax clips each network's gradient apart. We clip their joint norm, which a critic of
+        # unscaled returns would fill. The scale changes no work.
+        "reward_scale": 0.02,
     },
     "W3": {**_DQN, "buffer_size": 51_200, "learning_rate": 1e-3},
     "W3-small": {**_DQN, "buffer_size": 1024, "learning_rate": 1e-3},
     "W4": {**_PENDULUM, "agent": "sac", "learning_rate": 3e-3},
+    "W4-small": {**_PENDULUM, "agent": "sac", "buffer_size": 1024, "learning_rate": 3e-3},
     "PQN": {
         **_PPO,
         "agent": "pqn",
@@ -51,8 +57,45 @@ WORKLOADS: dict[str, dict[str, Any]] = {
         "learning_rate": 1e-3,
     },
     "TD3": {**_PENDULUM, "agent": "td3", "learning_rate": 3e-3},
-    # Not equal work: each side with the CartPole settings that it ships.
-    "solved": {"agent": "ppo", "env": "CartPole-v1", "seeds": 32, "shipped": True},
+    # Other sizes and tasks.
+    "PPO-deep": {
+        **_PPO,
+        "env": "Acrobot-v1",
+        "hidden": (100, 50, 25),
+        "seeds": 6,
+        "num_envs": 32,
+        "rollout_length": 32,
+        "steps": 102_400,
+        "learning_rate": 1e-3,
+        "reward_scale": 0.02,
+    },
+    "PPO-wide": {
+        **_PPO,
+        "env": "Pendulum-v1",
+        "hidden": (256, 256),
+        "activation": "relu",
+        "seeds": 4,
+        "num_envs": 64,
+        "rollout_length": 32,
+        "steps": 32_768,
+        "learning_rate": 1e-3,
+        "reward_scale": 0.02,
+    },
+    "SAC-wide": {
+        **_PENDULUM,
+        "agent": "sac",
+        "hidden": (256, 256),
+        "seeds": 1,
+        "batch_size": 256,
+        "buffer_size": 4096,
+        "steps": 2048,
+        "learning_rate": 3e-3,
+    },
+    # Our preset's work, which is compared only with our last release.
+    "Breakout": {"agent": "pqn", "env": "Breakout-MinAtar", "seeds": 2, "steps": 81_920, **_PRESET},
+    # Time to a result: rejax with the settings that it ships, and then with our preset's.
+    "solved": {"agent": "ppo", "env": "CartPole-v1", "seeds": 32, **_PRESET},
+    "solved-tuned": {"agent": "ppo", "env": "CartPole-v1", "seeds": 32, **_PRESET, "tuned": True},
 }
 
 
