@@ -1,0 +1,38 @@
+// The kernels for AVX2. No other file is compiled with its instructions.
+#include "kernels.h"
+
+#if defined(__x86_64__)
+#if defined(__clang__)
+#pragma clang attribute push(__attribute__((target("avx2,fma"))), apply_to = function)
+#else
+#pragma GCC target("avx2,fma")
+#endif
+
+namespace {
+constexpr int kLanes = 8, kTileRows = 6, kTileVectors = 2;  // 12 of the 16 registers
+typedef float Vector __attribute__((vector_size(4 * kLanes)));
+
+__m256i mask(Index count) {
+  return _mm256_cmpgt_epi32(_mm256_set1_epi32(count), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7));
+}
+Vector load_some(const float *from, Index count) { return _mm256_maskload_ps(from, mask(count)); }
+// A masked store is many times slower than this on AMD's processors.
+void store_some(float *to, Vector v, Index count) {
+  for (int i = 0; i < kLanes; i++)
+    if (i < count) to[i] = v[i];
+}
+Vector larger(Vector a, Vector b) { return _mm256_max_ps(a, b); }
+Vector smaller(Vector a, Vector b) { return _mm256_min_ps(a, b); }
+Vector root(Vector v) { return _mm256_sqrt_ps(v); }
+
+#include "adam.h"
+#include "layers.h"
+#include "transpose.h"
+}  // namespace
+
+#if defined(__clang__)
+#pragma clang attribute pop
+#endif
+
+const Kernels kAvx2 = {forward, backward, transpose, sum_of_squares, adam};
+#endif
