@@ -1,0 +1,34 @@
+"""Clipping and Adam's step on all the parameters, in one native call."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+from jaxtyping import Array
+
+from jaxrl_course.backends.cpu.primitive import Operation, Shape
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Adam(Operation):
+    """`step`, which `training.adam_step` describes, with its arguments and results flattened."""
+
+    step: Callable[..., Any]
+    constants: tuple[float, float, float]
+    leaves: int
+
+    handler: ClassVar[str | None] = "jaxrl_adam"
+
+    def twin(self, *arrays: Array) -> Sequence[Array]:
+        n = self.leaves
+        trees = (list(arrays[i * n : (i + 1) * n]) for i in range(4))
+        return [x for tree in self.step(*trees, *arrays[4 * n :]) for x in tree]
+
+    def shapes(self, *shapes: Shape) -> Sequence[Shape]:
+        return shapes[: 3 * self.leaves]
+
+    def attributes(self, *shapes: Shape) -> dict[str, Any]:
+        return dict(zip(("first_decay", "second_decay", "epsilon"), self.constants, strict=True))
+
+    def aliases(self) -> dict[int, int]:
+        return {i: i for i in range(3 * self.leaves)}
