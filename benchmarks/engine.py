@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from peers.workloads import WORKLOADS
 
 import jaxrl_course as rl
-from jaxrl_course.backends.kernels import stock_convolution
+from jaxrl_course.backends.layers import stock_convolution
 from jaxrl_course.bench import figures, measure, throughput
 from jaxrl_course.experiment import program
 from jaxrl_course.networks.modules import Torso

@@ -13,6 +13,7 @@ from jaxtyping import Array, Float
 from jaxrl_course.agents.agent import Agent, Clock, State
 from jaxrl_course.agents.optimizers import Given, Optimizer
 from jaxrl_course.agents.reward_scaler import RewardScaler
+from jaxrl_course.backends.layers import ACTIVATIONS
 from jaxrl_course.backends.random import fan_out
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.settings import POSITIVE, UNIT, Rule, one_of, setting
@@ -20,7 +21,7 @@ from jaxrl_course.core.trees import cast_like
 from jaxrl_course.core.types import Key, Metrics, Scalar, Transition, Tree
 from jaxrl_course.envs.task import Task, actions_of
 from jaxrl_course.networks.inputs import Inputs, update_normalizer
-from jaxrl_course.networks.modules import ACTIVATIONS, Model, Torso
+from jaxrl_course.networks.modules import Model, Torso
 from jaxrl_course.networks.network import Network, Neural
 from jaxrl_course.networks.policy import Policy
 from jaxrl_course.networks.user_modules import as_linen
@@ -113,23 +114,20 @@ class NeuralAgent(Agent):
     ) -> tuple[Tree, Tree, Any]:
         """One step down `loss`. Returns the parameters, the optimiser's state and the extras."""
         (value, extras), raw = jax.value_and_grad(loss, has_aux=True)(params)
-        gradient = self._clipped(raw) if self.sets_step_size else raw
+        gradient, limit = raw, self.max_grad_norm if self.sets_step_size else None
+        # `clip_separately` is a setting of agents with several networks.
+        if limit is not None and self.settings().get("clip_separately"):
+            gradient, limit = {name: adam.clip(part, limit) for name, part in raw.items()}, None
         if Optimizer.of(self).given is None:
-            return *adam.descend(params, moments, gradient, self.step_size(clock)), extras
+            return *adam.descend(params, moments, gradient, self.step_size(clock), limit), extras
 
+        gradient = gradient if limit is None else adam.clip(gradient, limit)
         for_line_searches = {"value": value, "grad": raw, "value_fn": lambda x: loss(x)[0]}
         transformation = Optimizer.of(self).transformation(self.learning_rate)
         change, after = transformation.update(gradient, moments, params, **for_line_searches)
         annealing = self.step_size(clock) / self.learning_rate if self.sets_step_size else 1.0
         moved = optax.tree.add_scale(params, annealing, change)
         return *cast_like((moved, after), (params, jax.tree.map(jnp.asarray, moments))), extras
-
-    def _clipped(self, gradient: Tree) -> Tree:
-        if self.max_grad_norm is None:
-            return gradient
-        if self.settings().get("clip_separately"):  # a setting of agents with several networks
-            return {name: adam.clip(part, self.max_grad_norm) for name, part in gradient.items()}
-        return adam.clip(gradient, self.max_grad_norm)
 
 
 class OnlineAgent(NeuralAgent):

@@ -6,6 +6,7 @@ import jax
 import psutil
 
 from jaxrl_course.backends import container
+from jaxrl_course.backends.cpu import library
 
 
 class Hardware(NamedTuple):
@@ -13,6 +14,7 @@ class Hardware(NamedTuple):
 
     batches_runs: bool  # a device trains its runs together, under `vmap`, and not in turn
     shares_memory: bool  # the devices divide one memory, the host's
+    kernel: str | None = None  # on a CPU, the build of the native kernel in use, or `library.OFF`
     # A device that takes its runs in turn copies each state on the way, so a wider wave only costs.
     bytes_in_turn: int = 32 * 2**20
     # Below this many steps an iteration, summing gradients across devices costs more than it saves.
@@ -20,7 +22,9 @@ class Hardware(NamedTuple):
 
     @staticmethod
     def current() -> "Hardware":
-        return CPU if jax.default_backend() == "cpu" else ACCELERATOR
+        if jax.default_backend() != "cpu":
+            return ACCELERATOR
+        return CPU._replace(kernel=library.chosen())
 
     def vectorizes(self, tiny: bool) -> bool:
         """Whether to `vmap` over runs. Where a run's arrays are `tiny`, it pays on any device."""

@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxrl_course.backends.cpu.convolution import Images, Kernel, matrix_convolution
 from jaxrl_course.backends.cpu.fusion import once
 from jaxrl_course.backends.cpu.packing import pack
 from jaxrl_course.backends.cpu.reductions import argmax, maximum, pick
@@ -14,33 +13,7 @@ from jaxrl_course.backends.cpu.reuse import shift_and_refresh
 from jaxrl_course.core.trees import take
 from jaxrl_course.core.types import Transition, Tree
 
-__all__ = [
-    "argmax",
-    "at_next_obs",
-    "convolve",
-    "ensemble",
-    "maximum",
-    "once",
-    "pack",
-    "pick",
-    "scan",
-    "stock_convolution",
-]
-
-
-def stock_convolution(x: Images, kernel: Kernel, stride: int) -> Float[Array, "B h w filters"]:
-    return jax.lax.conv_general_dilated(
-        x, kernel, (stride, stride), "VALID", dimension_numbers=("NHWC", "HWIO", "NHWC")
-    )
-
-
-def convolve(x: Images, kernel: Kernel, stride: int) -> Float[Array, "B h w filters"]:
-    return jax.lax.platform_dependent(
-        x,
-        kernel,
-        cpu=lambda x, kernel: matrix_convolution(x, kernel, stride),
-        default=lambda x, kernel: stock_convolution(x, kernel, stride),
-    )
+__all__ = ["argmax", "at_next_obs", "ensemble", "maximum", "once", "pack", "pick", "scan"]
 
 
 def at_next_obs(

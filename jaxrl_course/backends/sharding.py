@@ -1,5 +1,7 @@
 """One run's lanes over several devices."""
 
+from collections.abc import Callable
+
 import jax
 from jaxtyping import Array
 
@@ -24,3 +26,17 @@ def spread(tree: Tree, axis: int | None = 0) -> Tree:
         return jax.lax.with_sharding_constraint(x, jax.P(*names))
 
     return jax.tree.map(place, tree)
+
+
+def on_each_device(function: Callable[..., Tree], whole: Tree, *rows: Array) -> Tree:
+    """`function(whole, *rows)`, for a function that the compiler cannot split by itself.
+
+    When one run has several devices, each takes its share of the rows.
+    """
+    mesh = jax.sharding.get_abstract_mesh()
+    if LANE_AXIS not in mesh.auto_axes:
+        return function(whole, *rows)
+    divides = rows and len(rows[0]) % mesh.shape[LANE_AXIS] == 0
+    share = jax.P(LANE_AXIS) if divides else jax.P()
+    shares = (jax.P(), *[share] * len(rows))
+    return jax.shard_map(function, in_specs=shares, out_specs=share, check_vma=False)(whole, *rows)

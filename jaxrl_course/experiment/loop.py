@@ -13,6 +13,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxrl_course.agents.agent import Agent, Clock, State
 from jaxrl_course.backends.random import nth
+from jaxrl_course.backends.training import fast_paths
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.pytree import Node
 from jaxrl_course.core.trees import cast_like, take
@@ -103,7 +104,8 @@ def begin(agent: Agent, task: Task, key: Key, log_points: int) -> Run:
     """A run before its first iteration."""
     state, task = initial_state(agent, task, key), task_of_run(task, key)
     zero = jnp.zeros((), jnp.int32)
-    names = tuple(_iterate.eval_shape(agent, task, state, key, Clock(zero, zero, zero))[1])
+    with fast_paths():
+        names = tuple(_iterate.eval_shape(agent, task, state, key, Clock(zero, zero, zero))[1])
     empty = jnp.zeros((log_points, len(names)))
     return Run(state, Log(names=names, mean=empty, count=empty, diverged_at=zero - 1))
 
@@ -144,7 +146,9 @@ def advance(
         return Run(state, log), jax.tree.map(jnp.zeros_like, row)
 
     begun = Row(run.log.mean[start // window], run.log.count[start // window])
-    return jax.lax.fori_loop(start // window, (stop - 1) // window + 1, fill_row, (run, begun))[0]
+    rows = start // window, (stop - 1) // window + 1
+    with fast_paths():
+        return jax.lax.fori_loop(*rows, fill_row, (run, begun))[0]
 
 
 def evaluate_policy(

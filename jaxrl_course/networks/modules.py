@@ -2,26 +2,20 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from jax.nn.initializers import ones, zeros
 from jaxtyping import Array, Float
 
 from jaxrl_course.backends import random
-from jaxrl_course.backends.kernels import convolve
+from jaxrl_course.backends.layers import CONVOLUTION, NORM, Layer
+from jaxrl_course.backends.training import feed_forward
 from jaxrl_course.core.types import Key, Tree
 from jaxrl_course.networks.user_modules import call_linen
 from jaxrl_course.ops.losses import dueling
-
-ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
-    "tanh": jnp.tanh,
-    "relu": jax.nn.relu,
-    "swish": jax.nn.swish,
-    "gelu": jax.nn.gelu,
-    "elu": jax.nn.elu,
-}
 
 
 def is_image(shape: tuple[int, ...]) -> bool:
@@ -38,14 +32,50 @@ def _weights(gain: float) -> Callable[..., Array]:
     return init
 
 
+class Stack(NamedTuple):
+    """An input, and the layers that it will go through. They run best together, in one call."""
+
+    x: Float[Array, "B ..."]
+    layers: tuple[Layer, ...] = ()
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of the output."""
+        shape = self.x.shape
+        for layer in self.layers:
+            shape = layer.output_shape(shape)
+        return shape
+
+    @property
+    def size(self) -> int:
+        """Of one sample's output."""
+        return math.prod(self.shape[1:])
+
+    def add(self, layer: Layer) -> "Stack":
+        return Stack(self.x, (*self.layers, layer))
+
+    def activate(self, activation: str) -> "Stack":
+        return Stack(self.x, (*self.layers[:-1], self.layers[-1].then(activation)))
+
+    def output(self) -> Float[Array, "B size"]:
+        return feed_forward(self.layers, self.x).reshape(self.x.shape[0], self.size)
+
+
 class Dense(nn.Module):
     size: int
     gain: float = 1.0
 
     @nn.compact
-    def __call__(self, x: Float[Array, "B inputs"]) -> Float[Array, "B size"]:
-        kernel = _parameter(self, "kernel", _weights(self.gain), (x.shape[-1], self.size))
-        return x @ kernel + _parameter(self, "bias", nn.initializers.zeros, (self.size,))
+    def __call__(self, stack: Stack) -> Stack:
+        kernel = _parameter(self, "kernel", _weights(self.gain), (stack.size, self.size))
+        return stack.add(Layer(kernel, _parameter(self, "bias", zeros, (self.size,))))
+
+
+class LayerNorm(nn.Module):
+    @nn.compact
+    def __call__(self, stack: Stack) -> Stack:
+        scale = _parameter(self, "scale", ones, (stack.size,))
+        return stack.add(Layer(scale, _parameter(self, "bias", zeros, (stack.size,)), NORM))
 
 
 def _parameter(module: nn.Module, name: str, init: Any, shape: tuple[int, ...]) -> Any:
@@ -60,20 +90,21 @@ class ConvNet(nn.Module):
 
     channels: int = 16
     layer_norm: bool = False
-    convolve: Callable[[Array, Array, int], Array] = convolve
 
     @nn.compact
-    def __call__(self, x: Float[Array, "B H W C"]) -> Float[Array, "B features"]:
-        for layer in range(x.shape[1]):
-            stride = 2 if max(x.shape[1:3]) > 16 and min(x.shape[1:3]) >= 7 else 1
-            shape = (3, 3, x.shape[-1], self.channels)
-            x = self.convolve(x, _parameter(self, f"kernel_{layer}", _weights(1.4), shape), stride)
-            x += _parameter(self, f"bias_{layer}", nn.initializers.zeros, (self.channels,))
+    def __call__(self, images: Float[Array, "B H W C"]) -> Stack:
+        stack = Stack(images)
+        for layer in range(images.shape[1]):
+            *sides, channels = stack.shape[1:]
+            stride = 2 if max(sides) > 16 and min(sides) >= 7 else 1
+            shape = (3, 3, channels, self.channels)
+            kernel = _parameter(self, f"kernel_{layer}", _weights(1.4), shape)
+            bias = _parameter(self, f"bias_{layer}", zeros, (self.channels,))
+            stack = stack.add(Layer(kernel, bias, CONVOLUTION, stride=stride))
             if stride == 1:
                 break
-            x = jax.nn.relu(x)
-        x = x.reshape(len(x), -1)
-        return jax.nn.relu(nn.LayerNorm()(x) if self.layer_norm else x)
+            stack = stack.activate("relu")
+        return (LayerNorm()(stack) if self.layer_norm else stack).activate("relu")
 
 
 class Torso(nn.Module):
@@ -83,27 +114,34 @@ class Torso(nn.Module):
     activation: str = "tanh"
     layer_norm: bool = False
     recurrent: bool = False
-    convolve: Callable[[Array, Array, int], Array] = convolve
 
     def initial_carry(self) -> Tree:
         return jnp.zeros(self.hidden[-1]) if self.recurrent else ()
 
-    @nn.compact
     def __call__(self, obs: Tree, carry: Tree) -> tuple[Float[Array, "B features"], Tree]:
+        stack, carry = self.stack(obs, carry)
+        return stack.output(), carry
+
+    @nn.compact
+    def stack(self, obs: Tree, carry: Tree) -> tuple[Stack, Tree]:
+        """The features, as a stack that an output layer can join."""
         parts = [
-            ConvNet(layer_norm=self.layer_norm, convolve=self.convolve)(x)
-            if is_image(x.shape[1:])
-            else x.reshape(len(x), -1)
+            ConvNet(layer_norm=self.layer_norm)(x) if is_image(x.shape[1:]) else Stack(x)
             for x in jax.tree.leaves(obs)
         ]
-        x = jnp.concatenate(parts, axis=-1)
+        stack = parts[0] if len(parts) == 1 else _joined(*(part.output() for part in parts))
         for size in self.hidden:
-            x = Dense(size, 1.4)(x)
-            x = ACTIVATIONS[self.activation](nn.LayerNorm()(x) if self.layer_norm else x)
+            stack = Dense(size, 1.4)(stack)
+            stack = (LayerNorm()(stack) if self.layer_norm else stack).activate(self.activation)
         if self.recurrent:
+            x = stack.output()
             carry, memory = nn.GRUCell(self.hidden[-1], recurrent_kernel_init=_weights(1))(carry, x)
-            x = jnp.concatenate([x, memory], axis=-1)
-        return x, carry
+            stack = _joined(x, memory)
+        return stack, carry
+
+
+def _joined(*parts: Float[Array, "B _"]) -> Stack:
+    return Stack(jnp.concatenate(parts, axis=-1))
 
 
 OUTPUT_LAYER = "Dense_0"  # its name among a Model's parameters
@@ -130,19 +168,24 @@ class Model(nn.Module):
     def __call__(self, obs: Tree, carry: Tree, action: Array | None = None) -> tuple[Tree, Tree]:
         if action is not None and self.mixer is None:
             obs = (obs, action)
-        x, carry = call_linen(self.torso, obs, carry)
-        x = x.reshape(len(x), -1)
+        if isinstance(self.torso, Torso):
+            stack, carry = self.torso.stack(obs, carry)
+        else:
+            x, carry = call_linen(self.torso, obs, carry)
+            stack = Stack(x)
         if action is not None and self.mixer is not None:
-            x, _ = self.mixer((x, action), ())
+            stack, _ = self.mixer.stack((stack.output(), action), ())
+        if self.dueling or self.features:  # The features have two readers.
+            stack = Stack(stack.output())
         atoms = self.atoms or 1
-        output = Dense(self.outputs * atoms, self.gain)(x)
+        output = Dense(self.outputs * atoms, self.gain)(stack).output()
         if self.dueling:
-            value = Dense(atoms, self.gain)(x)[:, None]
+            value = Dense(atoms, self.gain)(stack).output()[:, None]
             output = dueling(value, output.reshape(-1, self.outputs, atoms)).reshape(output.shape)
         if self.atoms:
             output = output.reshape(-1, self.outputs, atoms)
         if self.log_std:
             size = self.outputs if self.log_std is True else self.log_std
-            log_std = _parameter(self, "log_std", nn.initializers.zeros, (size,))
-            output = jnp.concatenate([output, jnp.broadcast_to(log_std, (len(x), size))], axis=-1)
-        return (output, x) if self.features else output, carry
+            log_std = _parameter(self, "log_std", zeros, (size,))
+            output = jnp.hstack([output, jnp.broadcast_to(log_std, (output.shape[0], size))])
+        return (output, stack.x) if self.features else output, carry

@@ -1,11 +1,15 @@
 """Adam, and clipping by the global norm, where every number may be traced."""
 
+from typing import Any
+
 import jax
 import optax
 
+from jaxrl_course.backends.training import adam_step
 from jaxrl_course.core.types import Scalar, Tree
 
-_ADAM = optax.scale_by_adam(eps=1e-7)
+_CONSTANTS = (0.9, 0.999, 1e-7)  # the decays of the two moments, and epsilon
+_ADAM = optax.scale_by_adam(*_CONSTANTS)
 
 
 def init(params: Tree) -> Tree:
@@ -18,8 +22,18 @@ def clip(gradient: Tree, max_norm: Scalar) -> Tree:
 
 
 def descend(
-    params: Tree, moments: Tree, gradient: Tree, learning_rate: Scalar
+    params: Tree, moments: Tree, gradient: Tree, step_size: Scalar, max_norm: Scalar | None = None
 ) -> tuple[Tree, Tree]:
     """One step downhill. Returns the new parameters and Adam's new state."""
-    direction, moments = _ADAM.update(gradient, moments)
-    return optax.tree.add_scale(params, -learning_rate, direction), moments  # pyright: ignore[reportOperatorIssue]
+    trees = (params, moments.mu, moments.nu, gradient)
+    numbers = (moments.count, step_size, *([] if max_norm is None else [max_norm]))
+    params, mu, nu = adam_step(_step, _CONSTANTS, trees, numbers)
+    return params, optax.ScaleByAdamState(optax.safe_increment(moments.count), mu, nu)
+
+
+def _step(
+    params: Tree, mu: Tree, nu: Tree, gradient: Tree, count: Any, size: Any, max_norm: Any = None
+) -> tuple[Tree, Tree, Tree]:
+    gradient = gradient if max_norm is None else clip(gradient, max_norm)
+    direction, (_, mu, nu) = _ADAM.update(gradient, optax.ScaleByAdamState(count, mu, nu))
+    return optax.tree.add_scale(params, -size, direction), mu, nu

@@ -12,7 +12,7 @@ from jaxrl_course.backends import random
 from jaxrl_course.backends.cpu import reductions
 from jaxrl_course.backends.cpu.fusion import once
 from jaxrl_course.backends.cpu.packing import pack
-from jaxrl_course.backends.kernels import convolve, stock_convolution
+from jaxrl_course.backends.layers import convolve, stock_convolution
 from jaxrl_course.rollout import sum_tree
 from jaxrl_course.rollout.minibatches import scan_minibatches
 
