@@ -4,14 +4,14 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl_course.backends.hardware import CPU, Hardware
+from jaxrl_course.backends.hardware import Hardware
 
 __all__ = ["check", "sized"]
 
 
 def sized(cpu: int, accelerator: int) -> int:
     """One size for a CPU, and another for a GPU or TPU."""
-    return cpu if Hardware.current() == CPU else accelerator
+    return cpu if Hardware.current().shares_memory else accelerator
 
 
 def check(answer: Any, right: Any, tolerance: float = 0.01) -> str:
