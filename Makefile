@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
+INSTALLED := pyproject.toml constraints.txt setup.py $(wildcard jaxrl_course/backends/cpu/csrc/*)
 PYTEST = PATH="$(CURDIR)/$(1)/bin:$$PATH" $(1)/bin/pytest -n 2 --dist worksteal --nbmake --nbmake-timeout=900
 # The quick tests spend their time compiling, so XLA optimises little for those marked `trains`,
 # and not at all for the rest. JAX 0.10's older emitters are quicker still; 0.11 aborts on that flag.
@@ -38,7 +39,7 @@ bench: $(READY) .venv-rejax/.ready .venv-sb3/.ready
 package-check: $(READY)-dev
 	$(BIN)/python tests/check_package.py $(or $(PYTHONS),python3.11 python3.12)
 
-$(READY): pyproject.toml constraints.txt
+$(READY): $(INSTALLED)
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet -c constraints.txt -e .
 	touch $@
@@ -48,7 +49,7 @@ $(READY)-dev: $(READY)
 	touch $@
 
 # NumPy, SciPy and pandas at the lowest versions that pyproject.toml allows; the rest as pinned.
-.venv-floors/.ready: pyproject.toml constraints.txt
+.venv-floors/.ready: $(INSTALLED)
 	$(PYTHON) -m venv .venv-floors
 	grep -vE '^(numpy|scipy|pandas)==' constraints.txt > .venv-floors/pins.txt
 	sed -nE 's/^ *"(numpy|scipy|pandas)>=(.*)",/\1==\2/p' pyproject.toml >> .venv-floors/pins.txt
