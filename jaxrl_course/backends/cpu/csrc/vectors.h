@@ -63,9 +63,10 @@ INLINE Vector within(Vector x, float limit) {
   return larger(splat(-limit), smaller(splat(limit), x));
 }
 
-// A ratio of polynomials, fitted on [0, 9] to a relative error of 3e-8. Beyond 9 a float32 is 1.
+// A ratio of polynomials, fitted on [0, 9] to a relative error of 3e-8. It then passes 1, so a
+// saturated unit gives exactly 1 and has no slope.
 INLINE Vector tanh_of(Vector x) {
-  x = within(x, 9.0f);
+  x = within(x, 10.0f);
   Vector s = x * x;
   Vector p = (((1.341982438e-8f * s + 2.066126410e-5f) * s + 3.498996159e-3f) * s + 0.1338398034f);
   Vector q = (((7.804730310e-7f * s + 3.291038515e-4f) * s + 2.589020668e-2f) * s + 0.4671730182f);
