@@ -1,0 +1,225 @@
+"""The native kernel beside plain JAX, in each build that this machine can run.
+
+`make test-sanitized` runs this file under AddressSanitizer.
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+from jaxrl_course.backends import training
+from jaxrl_course.backends.cpu import library
+from jaxrl_course.backends.layers import CONVOLUTION, DENSE, NORM, Layer
+from jaxrl_course.ops import adam
+
+BUILDS = library.available()
+pytestmark = pytest.mark.skipif(not BUILDS, reason="installed with no compiler")
+
+# On both sides of each vector's width, a tile's, and a block's.
+SIZES = st.sampled_from([1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 33, 48, 64, 65, 127, 129, 260])
+ACTIVATIONS = st.sampled_from([None, "tanh", "relu"])
+RUNS = st.sampled_from([(), (1,), (3,), (2, 2)])
+
+
+def draw(rng, *shape):
+    return rng.standard_normal(shape).astype(np.float32)
+
+
+def network(shape, plan, runs=(), seed=0):
+    """Layers from rows of (kind, size, activation[, stride]), an input, and a cotangent."""
+    rng, layers = np.random.default_rng(seed), []
+    x = draw(rng, *runs, *shape)
+    for kind, size, activation, *stride in plan:
+        inputs = int(np.prod(shape[1:]))
+        sizes = {DENSE: (inputs, size), NORM: (inputs,), CONVOLUTION: (3, 3, shape[-1], size)}[kind]
+        weights = draw(rng, *runs, *sizes) / np.float32(np.prod(sizes[:-1]) ** 0.5)
+        layers.append(Layer(weights, draw(rng, *runs, sizes[-1]), kind, activation, *stride))
+        shape = Layer(np.empty(sizes), None, kind, None, *stride).output_shape(shape)
+    return layers, x, draw(rng, *runs, *shape)
+
+
+def compiled(build, function, *args):
+    """`function` as `rl.run` would compile it, or with no build, as plain JAX."""
+    with training._kernel(build):
+        return jax.jit(function).lower(*args).compile()
+
+
+def leaves(tree):
+    """Infinities become NaN. Which of the two comes out depends on how a formula is arranged."""
+    return [np.where(np.isfinite(x), x, np.nan) for x in jax.tree.leaves(tree)]
+
+
+def agree(function, *args, calls, builds=BUILDS, tolerance=2e-5):
+    """Each array is held to a share of its largest number, and is finite in the same places."""
+    right = leaves(compiled(None, function, *args)(*args))
+    for build in builds:
+        program = compiled(build, function, *args)
+        assert all(f"jaxrl_{name}" in program.as_text() for name in calls)
+        for ours, theirs in zip(leaves(program(*args)), right, strict=True):
+            size = np.nan_to_num(np.abs(theirs)).max(initial=1.0)
+            np.testing.assert_allclose(ours, theirs, 0, tolerance * size, err_msg=build)
+
+
+def passes(layers, x, dy):
+    """The output alone, then with the gradients of the parameters, the input, and both."""
+    forward = training.feed_forward
+    y, back = jax.vjp(forward, layers, x)
+    of_layers = jax.vjp(lambda layers: forward(layers, x), layers)[1](dy)
+    of_x = jax.vjp(lambda x: forward(layers, x), x)[1](dy)
+    return forward(layers, x), y, back(dy), of_layers, of_x
+
+
+def over(runs, function):
+    return functools.reduce(lambda f, _: jax.vmap(f), runs, function)
+
+
+@given(SIZES, SIZES, st.lists(st.tuples(SIZES, ACTIVATIONS), min_size=1, max_size=4), RUNS)
+@example(1, 1, [(1, "tanh")], ())
+@example(1, 4, [(64, "tanh"), (64, "tanh"), (2, None)], (3,))
+@example(300, 260, [(131, "relu"), (3, None)], ())
+def test_dense_layers(rows, inputs, layers, runs):
+    arguments = network((rows, inputs), [(DENSE, *layer) for layer in layers], runs)
+    agree(over(runs, passes), *arguments, calls=("forward", "backward"))
+
+
+@settings(max_examples=8)
+@given(SIZES, SIZES.filter(lambda n: n > 3), ACTIVATIONS, RUNS, st.booleans())
+def test_layer_normalisation(rows, size, activation, runs, first):
+    plan = [(DENSE, size, None), (NORM, 0, activation), (DENSE, 2, None)][first:]
+    arguments = network((rows, size + 1), plan, runs)
+    agree(over(runs, passes), *arguments, calls=("forward", "backward"), tolerance=2e-4)
+
+
+@settings(max_examples=8)
+@given(
+    st.tuples(*(st.sampled_from(x) for x in ([1, 5], [7, 10], [8, 13], [1, 3, 4, 7]))),
+    st.sampled_from([1, 5, 16, 17]),
+    st.sampled_from([1, 2]),
+    RUNS,
+)
+@example((130, 10, 10, 4), 16, 1, ())
+def test_convolutions(shape, filters, stride, runs):
+    plan = [(CONVOLUTION, filters, "tanh", stride), (CONVOLUTION, 16, None), (DENSE, 3, "relu")]
+    agree(over(runs, passes), *network(shape, plan, runs), calls=("forward", "backward"))
+
+
+@pytest.mark.parametrize("activation", ["tanh", "relu"])
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
+@pytest.mark.parametrize("place", ["input", "weights", "cotangent"])
+def test_what_is_not_finite_goes_where_it_goes_in_plain_jax(activation, value, place):
+    plan = [(DENSE, 19, activation), (DENSE, 3, None)]
+    layers, x, dy = network((7, 5), plan, runs=(2,))
+    {"input": x, "weights": layers[0].weights, "cotangent": dy}[place][0, 2, 1] = value
+    agree(jax.vmap(passes), layers, x, dy, calls=("forward", "backward"))
+
+
+@pytest.mark.parametrize("build", BUILDS)
+def test_tanh_beside_float64(build):
+    x = np.concatenate([np.linspace(0, 12, 20_000), np.logspace(-30, 30, 2000), [np.inf]])
+    x = np.concatenate([x, -x]).astype(np.float32)[:, None]
+    layers = [Layer(np.ones((1, 1), np.float32), np.zeros(1, np.float32), DENSE, "tanh")]
+    y = compiled(build, training.feed_forward, layers, x)(layers, x)
+    np.testing.assert_allclose(y, np.tanh(x.astype(np.float64)), rtol=5e-7)
+    assert np.abs(y).max() == 1 == np.abs(y)[np.abs(x) > 10].min()
+
+
+@settings(max_examples=8)
+@given(st.lists(SIZES, min_size=1, max_size=4), st.sampled_from([None, 0.5, 1e3]), RUNS)
+def test_adam_beside_optax(sizes, max_norm, runs):
+    rng = np.random.default_rng(0)
+    params = [draw(rng, *runs), *(draw(rng, *runs, size) for size in sizes)]
+    gradients = [draw(rng, *runs, 20, *x.shape[len(runs) :]) for x in params]
+    clip = [] if max_norm is None else [optax.clip_by_global_norm(max_norm)]
+    stock = optax.chain(*clip, optax.adam(0.1, eps=1e-7))
+
+    def ours(params, gradients):
+        def step(carry, gradient):
+            return adam.descend(*carry, gradient, 0.1, max_norm), None
+
+        return jax.lax.scan(step, (params, adam.init(params)), gradients)[0][0]
+
+    def theirs(params, gradients):
+        def step(carry, gradient):
+            change, state = stock.update(gradient, carry[1])
+            return (optax.apply_updates(carry[0], change), state), None
+
+        return jax.lax.scan(step, (params, stock.init(params)), gradients)[0][0]
+
+    right = jax.jit(over(runs, theirs))(params, gradients)
+    for build in BUILDS:
+        program = compiled(build, over(runs, ours), params, gradients)
+        assert "jaxrl_adam" in program.as_text()
+        for a, b in zip(program(params, gradients), right, strict=True):
+            np.testing.assert_allclose(a, b, atol=2e-5)
+
+
+@pytest.mark.parametrize("max_norm", [None, 0.5])
+@pytest.mark.parametrize("value", [0.0, np.nan, np.inf])
+def test_adam_on_a_gradient_that_is_zero_or_not_finite(value, max_norm):
+    params, gradient = ([np.full(n, x, np.float32) for n in (19, 3)] for x in (1, 0))
+    gradient[0][17] = value
+
+    def step(params, gradient):
+        return adam.descend(params, adam.init(params), gradient, 0.1, max_norm), params
+
+    agree(step, params, gradient, calls=("adam",))
+
+
+def loss(layers, x):
+    return jnp.sin(training.feed_forward(layers, x)).sum()
+
+
+def squared_gradient(layers, x):
+    return optax.tree.norm(jax.grad(loss, (0, 1))(layers, x), squared=True)
+
+
+def after_a_step(layers, x):
+    return loss(adam.descend(layers, adam.init(layers), jax.grad(loss)(layers, x), 0.1, 0.5)[0], x)
+
+
+TRANSFORMED = {
+    "forward mode": lambda p, x: jax.jvp(loss, (p, x), (p, x)),
+    "a Hessian product": lambda p, x: jax.jvp(jax.grad(lambda p: loss(p, x)), (p,), (p,)),
+    "a gradient penalty": jax.grad(squared_gradient),
+    "a Hessian": jax.hessian(loss, 1),
+    "a gradient through Adam": jax.grad(after_a_step, 1),
+    "a gradient for each row": lambda p, x: jax.vmap(jax.grad(loss), (None, 0))(p, x[:, None]),
+    "a Jacobian": jax.jacrev(training.feed_forward, 1),
+    "a checkpoint": jax.grad(jax.checkpoint(loss)),
+    "one input for several networks": lambda p, x: jax.grad(
+        lambda p: jax.vmap(loss, (0, None))(jax.tree.map(lambda w: jnp.stack([w, -w]), p), x).sum()
+    )(p),
+}
+SMALL = network((5, 3), [(DENSE, 9, None), (NORM, 0, "tanh"), (DENSE, 2, None)])[:2]
+
+
+@pytest.mark.parametrize("name", TRANSFORMED)
+def test_other_transformations(name):
+    agree(TRANSFORMED[name], *SMALL, calls=(), builds=[BUILDS[-1], library.OFF], tolerance=1e-3)
+
+
+@pytest.mark.parametrize("platform", ["cpu", "cuda", "tpu"])
+def test_an_exported_program_holds_no_call_of_ours(platform):
+    with training._kernel(BUILDS[-1]):
+        exported = jax.export.export(jax.jit(after_a_step), platforms=[platform])(*SMALL)
+        lowered = jax.jit(after_a_step).trace(*SMALL).lower(lowering_platforms=(platform,))
+    assert "custom_call" not in exported.mlir_module()
+    assert ("@jaxrl_forward" in lowered.as_text()) == (platform == "cpu")
+    if platform == "cpu":
+        np.testing.assert_allclose(exported.call(*SMALL), after_a_step(*SMALL), rtol=1e-4)
+
+
+def test_a_gradient_does_not_depend_on_what_ran_before():
+    arguments = network((37, 5), [(DENSE, 19, "tanh"), (DENSE, 3, None)])
+    spoiled = jax.tree.map(lambda x: x * np.nan, network((200, 70), [(DENSE, 70, "tanh")] * 2))
+    for build in BUILDS:
+        program = compiled(build, passes, *arguments)
+        before = jax.device_get(program(*arguments))
+        jax.block_until_ready(compiled(build, passes, *spoiled)(*spoiled))
+        jax.tree.map(np.testing.assert_array_equal, program(*arguments), before)
