@@ -33,8 +33,7 @@ def fast_paths() -> AbstractContextManager[Any]:
 def feed_forward(layers: Sequence[Layer], x: Float[Array, "B ..."]) -> Float[Array, "B ..."]:
     """Each layer in turn."""
     lanes = library.LANES.get(_kernel.value)
-    known = all(layer.activation in native_layers.ACTIVATIONS for layer in layers)
-    if layers and lanes and known and suits(jax.tree.leaves((layers, x))):
+    if layers and lanes and all(map(native_layers.takes, layers)) and suits(jax.tree.leaves((layers, x))):
         return on_each_device(functools.partial(native_layers.feed_forward, lanes=lanes), layers, x)
     for layer in layers:
         x = layer(x, product if _kernel.value else jnp.matmul)

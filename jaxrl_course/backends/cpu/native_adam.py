@@ -1,6 +1,7 @@
 """Clipping and Adam's step on all the parameters, in one native call."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
@@ -29,6 +30,10 @@ class Adam(Operation):
 
     def attributes(self, *shapes: Shape) -> dict[str, Any]:
         return dict(zip(("first_decay", "second_decay", "epsilon"), self.constants, strict=True))
+
+    def work(self, *shapes: Shape) -> int:
+        """A parameter takes about as long as 40 of a product's multiplications."""
+        return 40 * sum(map(math.prod, shapes[: self.leaves]))
 
     def aliases(self) -> dict[int, int]:
         return {i: i for i in range(3 * self.leaves)}

@@ -21,6 +21,11 @@ from jaxrl_course.backends.layers import CONVOLUTION, DENSE, NORM, Layer
 # In the order of the enums in csrc/kernels.h.
 KINDS = (DENSE, NORM, CONVOLUTION)
 ACTIVATIONS = (None, "tanh", "relu")
+TOO_MANY_WEIGHTS = 512 * 512  # From here on, XLA's products are as fast or faster.
+
+
+def takes(layer: Layer) -> bool:
+    return layer.activation in ACTIVATIONS and layer.weights.size < TOO_MANY_WEIGHTS
 
 
 def feed_forward(
@@ -65,6 +70,10 @@ class _OnLayers(Operation):
 
     def attributes(self, *shapes: Shape) -> dict[str, Any]:
         return {"table": np.array([describe(*x) for x in self.walk(shapes)], np.int64).ravel()}
+
+    def work(self, *shapes: Shape) -> int:
+        walk = self.walk(shapes)
+        return sum(math.prod(after[:-1]) * layer.weights.size for layer, _, after in walk)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -17,7 +17,10 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array
 
+from jaxrl_course.backends.startup import cpu_cores
+
 Shape = tuple[int, ...]
+WORK_FOR_A_THREAD = 2_000_000  # multiplications; fewer take less time than waking it does
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -40,6 +43,10 @@ class Operation:
     def attributes(self, *shapes: Shape) -> dict[str, Any]:
         """The handler's own settings."""
         return {}
+
+    def work(self, *shapes: Shape) -> int:
+        """About how many multiplications the handler makes for one run."""
+        return 0
 
     def aliases(self) -> dict[int, int]:
         """For each argument that the handler overwrites, the result that it becomes."""
@@ -128,16 +135,23 @@ def _on_one_device(context: Any) -> bool:
     return getattr(context, "num_devices", 1) == 1
 
 
+def _cores_for_each_device(context: Any) -> int:
+    devices = context.mesh.size if isinstance(context, mlir.SPMDAxisContext) else 1
+    return cpu_cores() * jax.process_count() // devices
+
+
 def _lower_for_cpu(context: Any, *values: Any, operation: Operation) -> Any:
     module = context.module_context
     exported = module.lowering_parameters.for_export
     if operation.handler is None or exported or not _on_one_device(module.axis_context):
         return mlir.lower_fun(_plain)(context, *values, operation=operation)
-    shapes = [x.shape for x in context.avals_in]
-    attributes = operation.attributes(*(shape[operation.batched :] for shape in shapes))
-    runs = math.prod(shapes[0][: operation.batched])
+    shapes = [x.shape[operation.batched :] for x in context.avals_in]
+    runs = math.prod(context.avals_in[0].shape[: operation.batched])
+    worth = runs * operation.work(*shapes) // WORK_FOR_A_THREAD
+    threads = max(1, min(worth, _cores_for_each_device(module.axis_context)))
+    shared = {"lanes": operation.lanes, "runs": runs, "threads": threads}
     rule = jax.ffi.ffi_lowering(operation.handler, operand_output_aliases=operation.aliases())
-    return rule(context, *values, lanes=operation.lanes, runs=runs, **attributes)
+    return rule(context, *values, **shared, **operation.attributes(*shapes))
 
 
 _native = Primitive("jaxrl_native")

@@ -1,11 +1,5 @@
-// The functions that XLA calls. Each loops over `runs`, which is the leading axes of every array.
-#include <algorithm>
-#include <vector>
-
-#include "kernels.h"
-#include "xla/ffi/api/ffi.h"
-
-namespace ffi = xla::ffi;
+// The functions that XLA calls. Threads share out the runs or, if there is one, its samples.
+#include "call.h"
 
 // The widest vectors that this processor and its operating system support, in floats.
 extern "C" __attribute__((visibility("default"))) int widest_lanes() {
@@ -30,120 +24,114 @@ const Kernels &kernels_for(Index lanes) {
   return kPortable;
 }
 
-// An argument or a result, seen as one stretch of floats for each run.
-struct Array {
-  float *data;
-  Index size;
-  Array(const ffi::AnyBuffer &buffer, Index runs)
-      : data(static_cast<float *>(buffer.untyped_data())), size(buffer.element_count() / runs) {}
-  float *of(Index run) const { return data + run * size; }
-};
-
-// The arguments, and then the results.
-const std::vector<Array> &arrays_of(ffi::RemainingArgs args, ffi::RemainingRets rets, Index runs) {
-  thread_local std::vector<Array> arrays;
-  arrays.clear();
-  for (size_t i = 0; i < args.size(); i++) arrays.emplace_back(*args.get<ffi::AnyBuffer>(i), runs);
-  for (size_t i = 0; i < rets.size(); i++) arrays.emplace_back(**rets.get<ffi::AnyBuffer>(i), runs);
-  return arrays;
-}
-
-// Working memory. Each thread keeps its own, which only grows.
-float *room(size_t slot, Index floats) {
-  struct alignas(64) Line {
-    float floats[16];
-  };
-  thread_local std::vector<std::vector<Line>> slots;
-  if (slots.size() <= slot) slots.resize(slot + 1);
-  if (Index(slots[slot].size()) * 16 < floats) slots[slot].resize((floats + 15) / 16);
-  return reinterpret_cast<float *>(slots[slot].data());
-}
-
 std::vector<Layer> layers_of(ffi::Span<const Index> table) {
   std::vector<Layer> layers(table.size() * sizeof(Index) / sizeof(Shape));
   for (size_t i = 0; i < layers.size(); i++) {
     Shape shape;
     std::memcpy(&shape, table.begin() + i * sizeof(Shape) / sizeof(Index), sizeof shape);
     Index patches = shape.kind == kConvolution ? shape.outputs / shape.width : 0;
-    layers[i] = {shape, {}, {}, {}, {}, room(3 * i, patches * shape.height)};
+    layers[i] = {shape, {}, {}, {}, {}, room(i, kPatches, patches * shape.height)};
   }
   return layers;
 }
 
-// (x, weights, bias, weights, bias, ...) -> the last layer's output, or every layer's.
-ffi::Error forward(ffi::RemainingArgs args, ffi::RemainingRets rets, Index lanes, Index runs,
-                   ffi::Span<const Index> table) {
-  const Kernels &kernels = kernels_for(lanes);
-  const std::vector<Array> &arrays = arrays_of(args, rets, runs);
-  std::vector<Layer> layers = layers_of(table);
-  Index depth = layers.size(), samples = arrays[0].size / layers[0].inputs;
-  Index dropped = depth - rets.size();
-  const Array *params = &arrays[1], *outputs = params + 2 * depth;
-  for (Index i = 0; i < dropped; i++)
-    layers[i].y = room(3 * i + 1, std::min(kBlock, samples) * layers[i].outputs);
+// Calls `body(first, count)` for each block in one of `parts` equal parts of the samples.
+template <typename Body>
+void for_blocks(Index samples, Index part, Index parts, Body body) {
+  Index end = samples * (part + 1) / parts;
+  for (Index first = samples * part / parts; first < end; first += kBlock)
+    body(first, std::min(kBlock, end - first));
+}
 
-  for (Index run = 0; run < runs; run++)
-    for (Index first = 0; first < samples; first += kBlock)
+// (x, weights, bias, weights, bias, ...) -> the last layer's output, or every layer's.
+ffi::Error forward(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets rets,
+                   Index lanes, Index runs, Index threads, ffi::Span<const Index> table) {
+  const Kernels &kernels = kernels_for(lanes);
+  std::vector<Array> arrays = arrays_of(args, rets, runs);
+  Index depth = args.size() / 2, dropped = depth - rets.size(), parts = runs > 1 ? 1 : threads;
+  const Array &x = arrays[0], *params = &x + 1, *outputs = params + 2 * depth;
+
+  share(pool, threads, runs * parts, [&](Index task) {
+    std::vector<Layer> layers = layers_of(table);
+    Index run = task / parts, samples = x.size / layers[0].inputs;
+    for_blocks(samples, task % parts, parts, [&](Index first, Index count) {
       for (Index i = 0; i < depth; i++) {
         Layer &l = layers[i];
         l.weights = params[2 * i].of(run), l.bias = params[2 * i + 1].of(run);
-        l.x = i ? layers[i - 1].y : arrays[0].of(run) + first * l.inputs;
-        if (i >= dropped) l.y = outputs[i - dropped].of(run) + first * l.outputs;
-        kernels.forward(l, std::min(kBlock, samples - first));
+        l.x = i ? layers[i - 1].y : x.of(run) + first * l.inputs;
+        l.y = i < dropped ? room(i, kValues, count * l.outputs)
+                          : outputs[i - dropped].of(run) + first * l.outputs;
+        kernels.forward(l, count);
       }
+    });
+  });
   return ffi::Error::Success();
 }
 
 // (x, the parameters, every layer's output, the last one's gradient)
 //   -> (the gradient of x, if `of_x`; then those of the parameters, if `of_params`).
-ffi::Error backward(ffi::RemainingArgs args, ffi::RemainingRets rets, Index lanes, Index runs,
-                    ffi::Span<const Index> table, bool of_x, bool of_params) {
+ffi::Error backward(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets rets,
+                    Index lanes, Index runs, Index threads, ffi::Span<const Index> table, bool of_x,
+                    bool of_params) {
   const Kernels &kernels = kernels_for(lanes);
-  const std::vector<Array> &arrays = arrays_of(args, rets, runs);
-  std::vector<Layer> layers = layers_of(table);
-  Index depth = layers.size(), samples = arrays[0].size / layers[0].inputs;
-  const Array *params = &arrays[1], *outputs = params + 2 * depth, *dy = outputs + depth;
-  const Array *dx = dy + 1, *dparams = dx + of_x;
-  std::vector<Gradients> gradients(depth);
-  for (Index i = 0; i < depth; i++)
-    gradients[i].inner = room(3 * i + 1, std::min(kBlock, samples) * layers[i].outputs);
+  std::vector<Array> arrays = arrays_of(args, rets, runs);
+  Index depth = args.size() / 3, parts = runs > 1 ? 1 : threads;
+  const Array &x = arrays[0], *params = &x + 1, *outputs = params + 2 * depth;
+  const Array &dy = outputs[depth], *dx = &dy + 1, *dparams = dx + of_x;
 
-  for (Index run = 0; run < runs; run++) {
+  // Each part after the first has sums of its own, which are added in order at the end. The result
+  // is then the same whichever thread took which part.
+  std::vector<float *> shares(of_params && parts > 1 ? 2 * depth : 0);
+  for (size_t i = 0; i < shares.size(); i++)
+    shares[i] = room(i, kShares, (parts - 1) * dparams[i].size);
+  auto zeroed_sum = [&](Index i, Index run, Index part) {
+    float *sum = part ? shares[i] + (part - 1) * dparams[i].size : dparams[i].of(run);
+    std::fill_n(sum, dparams[i].size, 0.0f);
+    return sum;
+  };
+
+  share(pool, threads, runs * parts, [&](Index task) {
+    std::vector<Layer> layers = layers_of(table);
+    std::vector<Gradients> gradients(depth);
+    Index run = task / parts, part = task % parts, samples = x.size / layers[0].inputs;
     for (Index i = 0; i < depth; i++) {
       Layer &l = layers[i];
       Gradients &d = gradients[i];
       l.weights = params[2 * i].of(run);
+      d.inner = room(i, kValues, std::min(kBlock, samples) * l.outputs);
       if (l.kind != kNorm && (i || of_x)) {
-        float *transposed = room(3 * i + 2, l.height * l.width);
-        kernels.transpose(l.weights, transposed, l.height, l.width);
-        d.transposed = transposed;
+        d.transposed = room(i, kTransposed, l.height * l.width);
+        kernels.transpose(l.weights, d.transposed, l.height, l.width);
       }
-      if (of_params) {
-        d.weights = dparams[2 * i].of(run), d.bias = dparams[2 * i + 1].of(run);
-        std::fill_n(d.weights, l.height * l.width, 0.0f);
-        std::fill_n(d.bias, l.width, 0.0f);
-      }
+      if (of_params)
+        d.weights = zeroed_sum(2 * i, run, part), d.bias = zeroed_sum(2 * i + 1, run, part);
     }
-    for (Index first = 0; first < samples; first += kBlock)
+    for_blocks(samples, part, parts, [&](Index first, Index count) {
       for (Index i = depth - 1; i >= 0; i--) {
         Layer &l = layers[i];
         Gradients &d = gradients[i];
-        l.x = (i ? outputs[i - 1] : arrays[0]).of(run) + first * l.inputs;
+        l.x = (i ? outputs[i - 1] : x).of(run) + first * l.inputs;
         l.y = outputs[i].of(run) + first * l.outputs;
-        d.y = i + 1 < depth ? d.inner : dy->of(run) + first * l.outputs;
+        d.y = i + 1 < depth ? d.inner : dy.of(run) + first * l.outputs;
         d.x = i ? gradients[i - 1].inner : of_x ? dx->of(run) + first * l.inputs : nullptr;
-        kernels.backward(l, d, std::min(kBlock, samples - first));
+        kernels.backward(l, d, count);
       }
-  }
+    });
+  });
+
+  for (size_t i = 0; i < shares.size(); i++)
+    for (Index part = 1, size = dparams[i].size; part < parts; part++)
+      for (Index j = 0; j < size; j++) dparams[i].data[j] += shares[i][(part - 1) * size + j];
   return ffi::Error::Success();
 }
 
 // (parameters, first moments, second moments, gradients, steps taken, step size, [largest norm])
 //   -> the first three, in the same memory.
-ffi::Error adam(ffi::RemainingArgs args, ffi::RemainingRets rets, Index lanes, Index runs,
-                double first_decay, double second_decay, double epsilon) {
+ffi::Error adam(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets rets, Index lanes,
+                Index runs, Index threads, double first_decay, double second_decay,
+                double epsilon) {
   const Kernels &kernels = kernels_for(lanes);
-  const std::vector<Array> &arrays = arrays_of(args, rets, runs);
+  std::vector<Array> arrays = arrays_of(args, rets, runs);
   size_t leaves = rets.size() / 3;
   const Array *gradients = &arrays[3 * leaves], *numbers = gradients + leaves;
   const Array *params = &arrays[args.size()], *first = params + leaves, *second = first + leaves;
@@ -162,15 +150,17 @@ ffi::Error adam(ffi::RemainingArgs args, ffi::RemainingRets rets, Index lanes, I
                      float(second_decay), float(1 - second_decay),
                      step_size / (1 - std::pow(float(first_decay), count)),
                      1 / std::sqrt(1 - std::pow(float(second_decay), count))};
-    for (size_t i = 0; i < leaves; i++)
+    share(pool, threads, leaves, [&](Index i) {
       kernels.adam(step, gradients[i].of(run), params[i].of(run), first[i].of(run),
                    second[i].of(run), params[i].size);
+    });
   }
   return ffi::Error::Success();
 }
 
 auto over_runs() {
-  return ffi::Ffi::Bind().RemainingArgs().RemainingRets().Attr<Index>("lanes").Attr<Index>("runs");
+  auto arrays = ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().RemainingArgs().RemainingRets();
+  return std::move(arrays).Attr<Index>("lanes").Attr<Index>("runs").Attr<Index>("threads");
 }
 auto over_layers() { return over_runs().Attr<ffi::Span<const Index>>("table"); }
 

@@ -34,7 +34,7 @@ struct Layer : Shape {
 
 // A null pointer marks a gradient that nobody wants.
 struct Gradients {
-  const float *transposed;  // the weights, if `x` is wanted
+  float *transposed;  // the weights, if `x` is wanted
   const float *y;
   float *inner;  // room for the gradient before the activation; it may be `y`
   float *x, *weights, *bias;  // `x` is overwritten, and the others are added to
