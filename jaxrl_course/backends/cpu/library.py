@@ -43,3 +43,9 @@ def chosen() -> str:
     if wanted and wanted not in choices:
         raise InputError(f"{VARIABLE} is {wanted!r}, but here it can be: {', '.join(choices)}.")
     return wanted or choices[-1]
+
+
+def describe(build: str) -> str:
+    if build != OFF:
+        return f"{build} kernel"
+    return "kernel off" if available() else "no kernel installed"
