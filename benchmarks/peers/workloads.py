@@ -38,9 +38,7 @@ WORKLOADS: dict[str, dict[str, Any]] = {
         "rollout_length": 16,
         "steps": 1_048_576,
         "learning_rate": 1e-3,
-        # rejax clips each network's gradient apart. We clip their joint norm, which a critic of
-        # unscaled returns would fill. The scale changes no work.
-        "reward_scale": 0.02,
+        "max_grad_norm": 1e9,  # As in rejax by default: the norm is taken, and nothing is clipped.
     },
     "W3": {**_DQN, "buffer_size": 51_200, "learning_rate": 1e-3},
     "W3-small": {**_DQN, "buffer_size": 1024, "learning_rate": 1e-3},
