@@ -72,6 +72,8 @@ class Agent(Node):
     action_spaces: ClassVar[tuple[type, ...]] = (Discrete, Box)
     # Whether one run's arrays are so tiny that runs are best vmapped on any device.
     vectorize_runs: ClassVar[bool] = False
+    # Whether its step is fixed work on its networks, of which `vmap` over runs wastes none.
+    _steady: ClassVar[bool] = False
 
     def steps_per_iteration(self, task: Task) -> int:
         """The environment steps that one call of `step` takes."""

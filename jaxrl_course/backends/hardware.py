@@ -19,6 +19,10 @@ class Hardware(NamedTuple):
     bytes_in_turn: int = 32 * 2**20
     # Below this many steps an iteration, summing gradients across devices costs more than it saves.
     steps_to_spread: int = 4096
+    # With the kernel, a few runs at a time share the cost of starting each small operation. More
+    # runs than this, or more bytes of temporary arrays, fall out of the cache.
+    runs_in_block: int = 8
+    bytes_in_block: int = 10 * 2**20
 
     @staticmethod
     def current() -> "Hardware":
@@ -30,9 +34,20 @@ class Hardware(NamedTuple):
         """Whether to `vmap` over runs. Where a run's arrays are `tiny`, it pays on any device."""
         return tiny or self.batches_runs
 
-    def spreads(self, lanes: int, steps_per_iteration: int) -> bool:
-        """Whether one run is large enough to use every device on its own."""
+    def block(self, runs: int, work_bytes: int) -> int:
+        """How many of a core's `runs` to train together: a size that leaves few empty places."""
+        most = max(1, min(runs, self.runs_in_block, self.bytes_in_block // work_bytes))
+        return min(range(most, most // 2, -1), key=lambda size: -runs % size)
+
+    def spreads(self, lanes: int, steps_per_iteration: int, threaded: bool) -> bool:
+        """Whether one run is large enough to use every device on its own.
+
+        It is `threaded` if most of its work is the kernel's, which can use a second core for less
+        than a second device costs.
+        """
         devices = jax.device_count()
+        if threaded and devices == 2 and jax.process_count() == 1:
+            return False
         return devices > 1 and lanes % devices == 0 and steps_per_iteration >= self.steps_to_spread
 
     def widest_wave(self, available: int, run_bytes: int, state_bytes: int, tiny: bool) -> int:
@@ -49,10 +64,12 @@ ACCELERATOR = Hardware(batches_runs=True, shares_memory=False)
 
 
 def describe_devices() -> str:
-    """A phrase such as `cpu (2 devices)`."""
+    """A phrase such as `cpu (2 devices, avx2 kernel)`."""
     count, device = jax.device_count(), jax.devices()[0]
     kind = "" if device.platform == "cpu" else f" {device.device_kind}"
-    return f"{device.platform} ({count}{kind} device{'s' * (count > 1)})"
+    kernel = Hardware.current().kernel
+    note = "" if kernel is None else f", {library.describe(kernel)}"
+    return f"{device.platform} ({count}{kind} device{'s' * (count > 1)}{note})"
 
 
 def host_memory() -> int:

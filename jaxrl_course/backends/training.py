@@ -5,6 +5,7 @@ policy that has left the engine holds no operation of ours.
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -30,10 +31,18 @@ def fast_paths() -> AbstractContextManager[Any]:
     return _kernel(Hardware.current().kernel)
 
 
+def kernel_takes(hidden: Sequence[int], activation: str) -> bool:
+    """Whether the kernel is in use, and runs hidden layers like these."""
+    weights = max((a * b for a, b in itertools.pairwise(hidden)), default=0)
+    in_use = Hardware.current().kernel in library.LANES and jnp.result_type(float) == jnp.float32
+    return in_use and native_layers.takes(activation, weights)
+
+
 def feed_forward(layers: Sequence[Layer], x: Float[Array, "B ..."]) -> Float[Array, "B ..."]:
     """Each layer in turn."""
     lanes = library.LANES.get(_kernel.value)
-    if layers and lanes and all(map(native_layers.takes, layers)) and suits(jax.tree.leaves((layers, x))):
+    known = all(native_layers.takes(layer.activation, layer.weights.size) for layer in layers)
+    if layers and lanes and known and suits(jax.tree.leaves((layers, x))):
         return on_each_device(functools.partial(native_layers.feed_forward, lanes=lanes), layers, x)
     for layer in layers:
         x = layer(x, product if _kernel.value else jnp.matmul)

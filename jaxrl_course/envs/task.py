@@ -40,6 +40,11 @@ class Task(Node):
         """The id that presets are looked up by."""
         return type(self).__name__
 
+    @property
+    def _cheap(self) -> bool:
+        """Whether a step is known to cost little beside a network's pass."""
+        return False
+
     def reset(self, key: Key) -> tuple[Tree, Tree]:
         """The first state of an episode, and its observation."""
         raise NotImplementedError(f"{type(self).__name__} has no reset(key).")

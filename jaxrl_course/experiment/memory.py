@@ -29,7 +29,7 @@ class Estimate(NamedTuple):
         return self.replay + 2 * self.rest + self.work
 
 
-def _work(agent: Agent, task: Task, eval_episodes: int) -> int:
+def work_bytes(agent: Agent, task: Task, eval_episodes: int) -> int:
     state, step = step_shapes(task)
     images = any(is_image(x.shape) for x in jax.tree.leaves(step.obs))
     activations = 16 * sum(getattr(agent, "hidden", ())) + 30 * nbytes(step.obs) * images
@@ -43,7 +43,7 @@ def estimate(experiment: Experiment, run: int) -> Estimate:
     _, agent, task = experiment.variant(run)
     state = jax.eval_shape(loop.initial_state, agent, task, jax.random.key(0))
     rest = nbytes(without_bulk(state)) + 80 * experiment.log_points + _BOOKKEEPING_BYTES
-    return Estimate(nbytes(bulk_of(state)), rest, _work(agent, task, experiment.eval_episodes))
+    return Estimate(nbytes(bulk_of(state)), rest, work_bytes(agent, task, experiment.eval_episodes))
 
 
 def check_count(experiment: Experiment, bytes_each: int = 2048) -> None:
@@ -68,7 +68,7 @@ def plan(experiment: Experiment, available: int) -> list[list[int]]:
     waves = []
     for runs in experiment.groups:
         _, agent, task = experiment.variant(runs[0])
-        if (work := _work(agent, task, experiment.eval_episodes)) > available:
+        if (work := work_bytes(agent, task, experiment.eval_episodes)) > available:
             names = ("num_envs", "rollout_length", "episodes", "batch_size", "hidden")
             sizes = [name for name in names if name in agent.settings()]
             raise _refuse(work, available, " or ".join([*sizes, "eval_episodes"]))

@@ -13,14 +13,19 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, Sharding, SingleDeviceSharding
 
 from jaxrl_course.agents.agent import without_bulk
+from jaxrl_course.backends.compiling import compile_program
 from jaxrl_course.backends.hardware import Hardware
 from jaxrl_course.backends.sharding import LANE_AXIS
+from jaxrl_course.backends.training import kernel_takes
 from jaxrl_course.core.trees import take
 from jaxrl_course.core.types import Tree
 from jaxrl_course.experiment import loop
 from jaxrl_course.experiment.definition import Experiment
+from jaxrl_course.experiment.memory import work_bytes
+from jaxrl_course.networks.modules import Torso
 
 RUN_AXIS = "runs"
+FEW_RUNS = 2  # on a device. Starting and evaluating so few takes less time than compiling well.
 
 
 class Arguments(NamedTuple):
@@ -37,19 +42,23 @@ class Layout:
 
     mesh: Mesh
     width: int
-    vectorize: bool
+    block: int  # how many of a device's runs it trains together, under `vmap`
 
     @staticmethod
     def of(experiment: Experiment, run: int, count: int) -> "Layout":
         """The layout for waves of up to `count` runs like `run`."""
-        agent, devices = experiment.variant(run).agent, jax.devices()
+        (_, agent, task), devices = experiment.variant(run), jax.devices()
         if count == 1 and spreads_lanes(experiment, run):
-            return Layout(Mesh(np.array(devices), (LANE_AXIS,)), 1, False)
+            return Layout(Mesh(np.array(devices), (LANE_AXIS,)), 1, 1)
         width = math.ceil(count / len(devices))
         if jax.process_count() == 1:
             devices = devices[: math.ceil(count / width)]
-        vectorize = Hardware.current().vectorizes(agent.vectorize_runs)
-        return Layout(Mesh(np.array(devices), (RUN_AXIS,)), width, vectorize)
+        hardware, block = Hardware.current(), 1
+        if hardware.vectorizes(agent.vectorize_runs):
+            block = width
+        elif is_native(agent):
+            block = hardware.block(width, work_bytes(agent, task, 0))
+        return Layout(Mesh(np.array(devices), (RUN_AXIS,)), width + -width % block, block)
 
     @property
     def slots(self) -> int:
@@ -94,7 +103,13 @@ class Layout:
 
             if self.width == 1:
                 return take(one(take(runs, 0)), None)
-            return jax.vmap(one)(runs) if self.vectorize else jax.lax.map(one, runs)
+            if self.block > 1:
+                # A user's callback, for one, may have no rule for `vmap`.
+                with contextlib.suppress(NotImplementedError):
+                    if self.block == self.width:
+                        return jax.vmap(one)(runs)
+                    return jax.lax.map(one, runs, batch_size=self.block)
+            return jax.lax.map(one, runs)
 
         if self.mesh.shape.get(RUN_AXIS, 1) > 1:
             split, whole = jax.P(RUN_AXIS), jax.P()
@@ -114,8 +129,16 @@ class Layout:
 
 def spreads_lanes(experiment: Experiment, run: int) -> bool:
     """Whether a run is large enough to use every device on its own."""
-    lanes = getattr(experiment.variant(run).agent, "num_envs", 1)
-    return Hardware.current().spreads(lanes, experiment.steps_per_iteration(run))
+    _, agent, task = experiment.variant(run)
+    lanes, threaded = getattr(agent, "num_envs", 1), is_native(agent) and task._cheap
+    return Hardware.current().spreads(lanes, experiment.steps_per_iteration(run), threaded)
+
+
+def is_native(agent: Any) -> bool:
+    """Whether the native kernel does nearly all of the agent's learning."""
+    torso = agent._steady and (agent.network or agent.torso())
+    plain = isinstance(torso, Torso) and not torso.recurrent
+    return plain and kernel_takes(torso.hidden, torso.activation)
 
 
 class Program(NamedTuple):
@@ -130,9 +153,9 @@ def program_for(experiment: Experiment, run: int, layout: Layout, arguments: Arg
     structure = jax.tree.structure(experiment.variant(run)[1:])
     leaves, tree = jax.tree.flatten(arguments)
     shapes = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding) for x in leaves)
-    return _compile(
-        structure, tree, shapes, layout, experiment.log_points, experiment.eval_episodes
-    )
+    sizes = experiment.log_points, experiment.eval_episodes
+    native, kernel = is_native(experiment.variant(run).agent), Hardware.current().kernel
+    return _compile(structure, tree, shapes, layout, *sizes, native, kernel)
 
 
 @functools.lru_cache(maxsize=32)
@@ -143,6 +166,8 @@ def _compile(
     layout: Layout,
     log_points: int,
     episodes: int,
+    native: bool,
+    _kernel: str | None,  # only so that another build compiles again
 ) -> Program:
     arguments = jax.tree.unflatten(tree, shapes)
 
@@ -154,10 +179,11 @@ def _compile(
     def begin(agent: Any, task: Any, key: Any, _: None) -> loop.Run:
         return loop.begin(agent, task, key, log_points)
 
+    few = layout.width <= FEW_RUNS
     # XLA compiles each function in a thread while Python traces the next.
     with ThreadPoolExecutor() as pool:
         lowered = lower(begin, None)
-        first = pool.submit(lowered.compile)
+        first = pool.submit(compile_program, lowered, brief=few)
         run = jax.tree.map(
             lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=layout.per_run),
             lowered.out_info,
@@ -166,9 +192,11 @@ def _compile(
         lowered = lower(
             loop.advance, run, loop.Budget(*[count] * 3), count, count, donate_argnums=1
         )
-        second = pool.submit(lowered.compile)
+        second = pool.submit(compile_program, lowered, brief=False, native=native)
         evaluate = functools.partial(loop.evaluate_state, episodes=episodes)
-        third = lower(evaluate, without_bulk(run.state)).compile() if episodes else None
+        third = None
+        if episodes:
+            third = compile_program(lower(evaluate, without_bulk(run.state)), brief=few)
         return Program(first.result(), second.result(), third, run)
 
 

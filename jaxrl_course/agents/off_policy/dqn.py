@@ -94,6 +94,7 @@ class DQN(OnlineAgent):
     learning_rate: float = 2e-3
 
     action_spaces: ClassVar[tuple[type, ...]] = (Discrete,)
+    _steady: ClassVar[bool] = True
 
     def step(self, task: Task, state: State, key: Key, clock: Clock) -> tuple[State, Metrics]:
         noise_key, key = fan_out(key, (2,))

@@ -43,6 +43,7 @@ class PQN(OnlineAgent):
 
     action_spaces: ClassVar[tuple[type, ...]] = (Discrete,)
     supports_memory: ClassVar[bool] = True
+    _steady: ClassVar[bool] = True
 
     def step(self, task: Task, state: State, key: Key, clock: Clock) -> tuple[State, Metrics]:
         rollout_key, shuffle_key = jax.random.split(key)

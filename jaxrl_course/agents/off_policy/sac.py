@@ -1,7 +1,7 @@
 """Soft actor-critic (Haarnoja et al., 2018), and its discrete form (Christodoulou, 2019)."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -68,6 +68,8 @@ class SAC(OnlineAgent):
     num_envs: int = 8
     activation: str = "relu"
     learning_rate: float = 2e-3
+
+    _steady: ClassVar[bool] = True
 
     def step(self, task: Task, state: State, key: Key, clock: Clock) -> tuple[State, Metrics]:
         collect_key, learn_key = fan_out(key, (2,))

@@ -34,6 +34,7 @@ class A2C(OnlineAgent):
     normalize_rewards: bool = True
 
     action_spaces: ClassVar[tuple[type, ...]] = EVERY_SPACE
+    _steady: ClassVar[bool] = True
 
     def step(self, task: Task, state: State, key: Key, clock: Clock) -> tuple[State, Metrics]:
         before = self.networks(task, state.params, state.normalizer)

@@ -38,6 +38,7 @@ class IMPALA(OnlineAgent):
     normalize_rewards: bool = True
 
     action_spaces: ClassVar[tuple[type, ...]] = EVERY_SPACE
+    _steady: ClassVar[bool] = True
 
     def step(self, task: Task, state: State, key: Key, clock: Clock) -> tuple[State, Metrics]:
         state, behaviour = self.stale_policy(task, state, clock)

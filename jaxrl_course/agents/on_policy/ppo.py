@@ -92,6 +92,7 @@ class PPO(OnlineAgent):
 
     action_spaces: ClassVar[tuple[type, ...]] = EVERY_SPACE
     supports_memory: ClassVar[bool] = True
+    _steady: ClassVar[bool] = True
 
     def step(self, task: Task, state: State, key: Key, clock: Clock) -> tuple[State, Metrics]:
         rollout_key, shuffle_key = jax.random.split(key)

@@ -24,8 +24,8 @@ ACTIVATIONS = (None, "tanh", "relu")
 TOO_MANY_WEIGHTS = 512 * 512  # From here on, XLA's products are as fast or faster.
 
 
-def takes(layer: Layer) -> bool:
-    return layer.activation in ACTIVATIONS and layer.weights.size < TOO_MANY_WEIGHTS
+def takes(activation: str | None, weights: int) -> bool:
+    return activation in ACTIVATIONS and weights < TOO_MANY_WEIGHTS
 
 
 def feed_forward(

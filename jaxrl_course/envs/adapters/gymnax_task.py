@@ -48,6 +48,10 @@ class GymnaxTask(Task):
     def action_space(self) -> Any:
         return self.spaces[2]
 
+    @property
+    def _cheap(self) -> bool:
+        return gymnax_step.is_from_gymnax(gymnax_step.layers(self.env)[-1])
+
     def reset(self, key: Key) -> tuple[Tree, Tree]:
         reset = self.env.reset_env if gymnax_step.is_plain(self.env) else self.env.reset
         obs, state = reset(key, self.params)

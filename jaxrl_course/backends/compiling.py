@@ -1,0 +1,24 @@
+"""How hard XLA works on each program. On a CPU, compiling often takes longer than training."""
+
+import contextlib
+import os
+from typing import Any
+
+import jax
+
+_LEVEL = "xla_backend_optimization_level"
+# Beside the kernel, only short sums are left, and XLA's library for them is slow to start.
+_NO_LIBRARY_SUMS = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_DOT"}
+
+
+def compile_program(lowered: jax.stages.Lowered, *, brief: bool, native: bool = False) -> Any:
+    """A `brief` program has little to do. In a `native` one, the kernel runs the networks."""
+    if jax.default_backend() != "cpu":
+        return lowered.compile()
+    options: dict[str, Any] = dict(_NO_LIBRARY_SUMS) if native else {}
+    chosen = _LEVEL in os.environ.get("XLA_FLAGS", "")
+    if not (chosen or jax.config.values["jax_disable_most_optimizations"]):
+        options[_LEVEL] = 0 if brief else 1  # Higher levels make training no faster.
+    with contextlib.suppress(jax.errors.JaxRuntimeError):  # A later XLA may drop an option.
+        return lowered.compile(options)
+    return lowered.compile()
