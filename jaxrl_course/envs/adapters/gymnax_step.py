@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from jaxrl_course.core.imports import import_deferring
 from jaxrl_course.core.trees import cast_like, select
 from jaxrl_course.core.types import Key, Tree
 
@@ -33,6 +34,11 @@ class Step(NamedTuple):
         return self.terminated | self.truncated
 
 
+def gymnax() -> Any:
+    """The library. Nearly all of its import time would go to what draws its pictures."""
+    return import_deferring("gymnax", ("matplotlib.pyplot", "seaborn"))
+
+
 def inner_name(env: Any) -> str | None:
     """The attribute in which a wrapper holds the environment that it wraps."""
     held = getattr(env, "__dict__", {})
@@ -51,9 +57,8 @@ def is_from_gymnax(env: Any) -> bool:
 
 def is_plain(env: Any, methods: tuple[str, ...] = ("step", "reset")) -> bool:
     """Whether `step_env` and `reset_env` say all that this environment does."""
-    from gymnax.environments.environment import Environment
-
-    own = [getattr(type(env), x, None) not in (None, getattr(Environment, x)) for x in methods]
+    base = gymnax().environments.environment.Environment
+    own = [getattr(type(env), x, None) not in (None, getattr(base, x)) for x in methods]
     return hasattr(type(env), "step_env") and not any(own)
 
 

@@ -84,9 +84,7 @@ class GymnaxTask(Task):
 
 
 def gymnax_ids() -> list[str]:
-    import gymnax
-
-    return list(gymnax.registered_envs)
+    return list(gymnax_step.gymnax().registered_envs)
 
 
 def from_id(id: str, settings: Mapping[str, Any]) -> GymnaxTask:
@@ -126,11 +124,9 @@ def _hashable(name: str, value: Any) -> Any:
 @functools.cache
 def _shared_env(id: str, options: tuple[tuple[str, Any], ...]) -> Any:
     """One object for each id: environments hash by identity, so a second would compile again."""
-    import gymnax
-
     try:
         with jax.ensure_compile_time_eval():
-            return gymnax.make(id, **dict(options))[0]
+            return gymnax_step.gymnax().make(id, **dict(options))[0]
     except OSError as error:
         raise InputError(f"{id} must download its data, and could not: {error}") from error
     except (ValueError, TypeError, KeyError, AssertionError) as error:
