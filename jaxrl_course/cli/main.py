@@ -1,6 +1,8 @@
 """The parser, and what happens to a user's mistake."""
 
 import argparse
+import atexit
+import gc
 import os
 import sys
 import warnings
@@ -26,6 +28,10 @@ def _warn(message: Any, *_: Any, **__: Any) -> None:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Exit status 2 is a user's mistake, 130 is Ctrl-C and 143 is SIGTERM. A bug is raised."""
+    # Importing and tracing make many objects and little garbage. Looking for it among them, as
+    # the command goes and again as it exits, would take a third of a short run.
+    gc.set_threshold(100_000, 50, 100)
+    atexit.register(gc.freeze)
     with warnings.catch_warnings():
         warnings.showwarning = _warn
         try:
