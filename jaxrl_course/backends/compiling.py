@@ -9,6 +9,8 @@ import jax
 _LEVEL = "xla_backend_optimization_level"
 # Beside the kernel, only short sums are left, and XLA's library for them is slow to start.
 _NO_LIBRARY_SUMS = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_DOT"}
+# They take half the time to compile. JAX 0.11 aborts if it is asked for them.
+_OLDER_EMITTERS = {"xla_cpu_use_fusion_emitters": False}
 
 
 def compile_program(lowered: jax.stages.Lowered, *, brief: bool, native: bool = False) -> Any:
@@ -19,6 +21,8 @@ def compile_program(lowered: jax.stages.Lowered, *, brief: bool, native: bool = 
     chosen = _LEVEL in os.environ.get("XLA_FLAGS", "")
     if not (chosen or jax.config.values["jax_disable_most_optimizations"]):
         options[_LEVEL] = 0 if brief else 1  # Higher levels make training no faster.
+    if (brief or native) and jax.__version_info__ < (0, 11):
+        options |= _OLDER_EMITTERS
     with contextlib.suppress(jax.errors.JaxRuntimeError):  # A later XLA may drop an option.
         return lowered.compile(options)
     return lowered.compile()

@@ -95,7 +95,8 @@ def _iterate(
 
 
 def initial_state(agent: Agent, task: Task, key: Key) -> State:
-    state = agent.init(task_of_run(task, key), jax.random.fold_in(key, _INIT))
+    with fast_paths():
+        state = agent.init(task_of_run(task, key), jax.random.fold_in(key, _INIT))
     state = jax.tree.map(jnp.asarray, state)
     return cast_like(state, state)
 
@@ -156,7 +157,8 @@ def evaluate_policy(
 ) -> dict[str, Float[Array, "episodes"]]:
     """The totals of each deterministic evaluation episode of the run with `key`."""
     task, key = task_of_run(task, key), jax.random.fold_in(key, _EVALUATE)
-    return play_new(task, policy, key, episodes, EVALUATION_LANES, after=after).totals
+    with fast_paths():
+        return play_new(task, policy, key, episodes, EVALUATION_LANES, after=after).totals
 
 
 def evaluate_state(

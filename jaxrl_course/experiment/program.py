@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import importlib
 import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -196,8 +197,11 @@ def _compile(
         evaluate = functools.partial(loop.evaluate_state, episodes=episodes)
         third = None
         if episodes:
-            third = compile_program(lower(evaluate, without_bulk(run.state)), brief=few)
-        return Program(first.result(), second.result(), third, run)
+            lowered = lower(evaluate, without_bulk(run.state))
+            third = pool.submit(compile_program, lowered, brief=few)
+        if not second.done():
+            importlib.import_module("pandas")  # The results need it, and Python is idle now.
+        return Program(first.result(), second.result(), third and third.result(), run)
 
 
 def _canonical(values: Any) -> np.ndarray:
