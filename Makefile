@@ -9,9 +9,10 @@ OLD_EMITTERS = $(if $(shell $(1)/bin/pip freeze | grep '^jaxlib==0\.10\.'),--xla
 QUICK_XLA = JAX_DISABLE_MOST_OPTIMIZATIONS=1 JAX_TRACEBACK_IN_LOCATIONS_LIMIT=0 XLA_FLAGS="\
 	--xla_backend_optimization_level=1 --xla_llvm_disable_expensive_passes=true \
 	--xla_cpu_parallel_codegen_split_count=1 $(call OLD_EMITTERS,$(1))"
+PEER_PINS := grep -E '^(jax|jaxlib|flax|optax|distrax|tfp-nightly)==' constraints.txt
 QUICK_TESTS := -m "not slow" tests notebooks/01_*.ipynb
 
-.PHONY: demo test test-all test-floors lint bench package-check
+.PHONY: demo test test-all test-floors test-sanitized lint bench package-check
 
 demo: $(READY)
 	mkdir -p runs
@@ -25,6 +26,15 @@ test-all: lint
 
 test-floors: .venv-floors/.ready
 	$(call QUICK_XLA,.venv-floors) $(call PYTEST,.venv-floors) $(QUICK_TESTS)
+
+# The kernel's tests, on a copy of the package whose kernel checks every access. It needs GCC.
+test-sanitized: $(READY)-dev
+	CXXFLAGS=-fsanitize=address CFLAGS=-fsanitize=address LDFLAGS=-fsanitize=address \
+		$(BIN)/python setup.py --quiet build --force --build-base build/sanitized --build-lib build/sanitized/lib
+	test -e build/sanitized/lib/jaxrl_course/backends/cpu/_kernel.abi3.so
+	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
+		ASAN_OPTIONS=detect_leaks=0 PYTHONPATH=build/sanitized/lib $(call QUICK_XLA,.venv) \
+		$(BIN)/pytest -n 2 tests/backends/test_kernel.py
 
 lint: $(READY)-dev
 	$(BIN)/ruff check .
@@ -59,11 +69,13 @@ $(READY)-dev: $(READY)
 # rejax needs an older gymnax, and otherwise gets the same versions as we do.
 .venv-rejax/.ready: constraints.txt
 	$(PYTHON) -m venv .venv-rejax
-	grep -E '^(jax|jaxlib|flax|optax|distrax|tfp-nightly)==' constraints.txt > .venv-rejax/pins.txt
+	$(PEER_PINS) > .venv-rejax/pins.txt
 	.venv-rejax/bin/pip install --quiet -c .venv-rejax/pins.txt rejax==0.1.3 gymnax==0.0.9
 	touch $@
 
-.venv-sb3/.ready:
+.venv-sb3/.ready: constraints.txt
 	$(PYTHON) -m venv .venv-sb3
-	.venv-sb3/bin/pip install --quiet torch==2.13.0 stable-baselines3==2.9.2
+	$(PEER_PINS) > .venv-sb3/pins.txt
+	.venv-sb3/bin/pip install --quiet -c .venv-sb3/pins.txt \
+		torch==2.13.0 stable-baselines3==2.9.2 sbx-rl==0.28.0
 	touch $@

@@ -1,4 +1,4 @@
-"""Install the wheel, and the checkout by its git URL, into new environments; then use them.
+"""Install the package in each way that users do, into new environments; then use it.
 
 Run by `make package-check`. No constraints file is used, so this is what a user would get today.
 """
@@ -11,9 +11,10 @@ import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
+NO_COMPILER = "git, with no compiler"
 
 
-def check(python, source, folder):
+def check(python, label, source, folder):
     def call(*command):
         environment = (
             os.environ | {"XDG_CACHE_HOME": str(folder / "cache")}
@@ -26,7 +27,11 @@ def check(python, source, folder):
         return json.loads(call(folder / "bin" / "jaxrl", *line.split(), "--json"))
 
     subprocess.check_call([python, "-m", "venv", folder])
-    call(folder / "bin" / "pip", "install", "--quiet", "--no-compile", source)
+    compilers = {"CC": "no-such-cc", "CXX": "no-such-c++"} if label == NO_COMPILER else {}
+    install = [folder / "bin" / "pip", "install", "--quiet", "--no-compile", source]
+    subprocess.check_call(install, env=os.environ | compilers)
+    devices = jaxrl("bench seeds --seeds 1 --repeats 1")["machine"]["devices"]
+    assert ("no kernel" in devices) == (label == NO_COMPILER), devices
     returns = jaxrl("train ppo CartPole-v1 --seeds 64")["returns"]
     assert sum(x >= 475 for x in returns) >= 58, returns
     assert (
@@ -34,10 +39,7 @@ def check(python, source, folder):
     )
     assert jaxrl("reward-model --sample")["held_out_accuracy"] > 0.75
     assert list(folder.glob("lib/*/site-packages/jaxrl_course/py.typed"))
-    print(
-        f"ok: {Path(python).name}, from {'git' if source.startswith('git') else 'the wheel'}",
-        flush=True,
-    )
+    print(f"ok: {Path(python).name}, from {label}: {devices}", flush=True)
 
 
 if __name__ == "__main__":
@@ -48,7 +50,10 @@ if __name__ == "__main__":
             capture_output=True,
         )
         (wheel,) = Path(built).glob("*.whl")
-        for python in sys.argv[1:]:
-            for source in (str(wheel), f"git+{ROOT.as_uri()}"):
+        (archive,) = Path(built).glob("*.tar.gz")
+        git = f"git+{ROOT.as_uri()}"
+        sources = {"the wheel": wheel, "git": git, "the sdist": archive, NO_COMPILER: git}
+        for number, python in enumerate(sys.argv[1:]):
+            for label, source in list(sources.items())[: 2 if number else None]:
                 with tempfile.TemporaryDirectory() as folder:
-                    check(python, source, Path(folder))
+                    check(python, label, source, Path(folder))

@@ -13,15 +13,18 @@ _NO_LIBRARY_SUMS = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE
 _OLDER_EMITTERS = {"xla_cpu_use_fusion_emitters": False}
 
 
-def compile_program(lowered: jax.stages.Lowered, *, brief: bool, native: bool = False) -> Any:
-    """A `brief` program has little to do. In a `native` one, the kernel runs the networks."""
-    if jax.default_backend() != "cpu":
+def compile_program(lowered: jax.stages.Lowered, *, brief: bool, native: bool) -> Any:
+    """A `brief` program has little to do. In a `native` one, the kernel does most of the work.
+
+    XLA's own code matters little in either, so it is optimised less.
+    """
+    if jax.default_backend() != "cpu" or not (brief or native):
         return lowered.compile()
     options: dict[str, Any] = dict(_NO_LIBRARY_SUMS) if native else {}
     chosen = _LEVEL in os.environ.get("XLA_FLAGS", "")
     if not (chosen or jax.config.values["jax_disable_most_optimizations"]):
-        options[_LEVEL] = 0 if brief else 1  # Higher levels make training no faster.
-    if (brief or native) and jax.__version_info__ < (0, 11):
+        options[_LEVEL] = 0 if brief else 1
+    if jax.__version_info__ < (0, 11):
         options |= _OLDER_EMITTERS
     with contextlib.suppress(jax.errors.JaxRuntimeError):  # A later XLA may drop an option.
         return lowered.compile(options)

@@ -151,12 +151,14 @@ class Program(NamedTuple):
 
 def program_for(experiment: Experiment, run: int, layout: Layout, arguments: Arguments) -> Program:
     """Compiled once for all seeds, steps and float settings."""
-    structure = jax.tree.structure(experiment.variant(run)[1:])
+    _, agent, task = experiment.variant(run)
+    structure = jax.tree.structure((agent, task))
     leaves, tree = jax.tree.flatten(arguments)
     shapes = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding) for x in leaves)
     sizes = experiment.log_points, experiment.eval_episodes
-    native, kernel = is_native(experiment.variant(run).agent), Hardware.current().kernel
-    return _compile(structure, tree, shapes, layout, *sizes, native, kernel)
+    brief = layout.width <= FEW_RUNS and task._cheap
+    kinds = brief, is_native(agent), Hardware.current().kernel
+    return _compile(structure, tree, shapes, layout, *sizes, *kinds)
 
 
 @functools.lru_cache(maxsize=32)
@@ -167,6 +169,7 @@ def _compile(
     layout: Layout,
     log_points: int,
     episodes: int,
+    brief: bool,
     native: bool,
     _kernel: str | None,  # only so that another build compiles again
 ) -> Program:
@@ -180,11 +183,11 @@ def _compile(
     def begin(agent: Any, task: Any, key: Any, _: None) -> loop.Run:
         return loop.begin(agent, task, key, log_points)
 
-    few = layout.width <= FEW_RUNS
+    compile_for_one_call = functools.partial(compile_program, brief=brief, native=native)
     # XLA compiles each function in a thread while Python traces the next.
     with ThreadPoolExecutor() as pool:
         lowered = lower(begin, None)
-        first = pool.submit(compile_program, lowered, brief=few)
+        first = pool.submit(compile_for_one_call, lowered)
         run = jax.tree.map(
             lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=layout.per_run),
             lowered.out_info,
@@ -198,7 +201,7 @@ def _compile(
         third = None
         if episodes:
             lowered = lower(evaluate, without_bulk(run.state))
-            third = pool.submit(compile_program, lowered, brief=few)
+            third = pool.submit(compile_for_one_call, lowered)
         if not second.done():
             importlib.import_module("pandas")  # The results need it, and Python is idle now.
         return Program(first.result(), second.result(), third and third.result(), run)

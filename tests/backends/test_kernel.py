@@ -79,10 +79,12 @@ def over(runs, function):
     return functools.reduce(lambda f, _: jax.vmap(f), runs, function)
 
 
+@settings(max_examples=15)
 @given(SIZES, SIZES, st.lists(st.tuples(SIZES, ACTIVATIONS), min_size=1, max_size=4), RUNS)
 @example(1, 1, [(1, "tanh")], ())
 @example(1, 4, [(64, "tanh"), (64, "tanh"), (2, None)], (3,))
-@example(300, 260, [(131, "relu"), (3, None)], ())
+@example(301, 260, [(131, "relu"), (3, None)], ())  # enough work for two threads
+@example(129, 260, [(65, "tanh"), (3, None)], (3,))
 def test_dense_layers(rows, inputs, layers, runs):
     arguments = network((rows, inputs), [(DENSE, *layer) for layer in layers], runs)
     agree(over(runs, passes), *arguments, calls=("forward", "backward"))
@@ -131,6 +133,7 @@ def test_tanh_beside_float64(build):
 
 @settings(max_examples=8)
 @given(st.lists(SIZES, min_size=1, max_size=4), st.sampled_from([None, 0.5, 1e3]), RUNS)
+@example([260, 120_001, 3], 0.5, ())  # enough work for two threads
 def test_adam_beside_optax(sizes, max_norm, runs):
     rng = np.random.default_rng(0)
     params = [draw(rng, *runs), *(draw(rng, *runs, size) for size in sizes)]
@@ -215,11 +218,13 @@ def test_an_exported_program_holds_no_call_of_ours(platform):
         np.testing.assert_allclose(exported.call(*SMALL), after_a_step(*SMALL), rtol=1e-4)
 
 
-def test_a_gradient_does_not_depend_on_what_ran_before():
-    arguments = network((37, 5), [(DENSE, 19, "tanh"), (DENSE, 3, None)])
+@pytest.mark.parametrize("rows", [37, 4001])
+def test_a_gradient_depends_on_neither_what_ran_before_nor_which_thread_ran(rows):
+    arguments = network((rows, 50), [(DENSE, 39, "tanh"), (DENSE, 3, None)])
     spoiled = jax.tree.map(lambda x: x * np.nan, network((200, 70), [(DENSE, 70, "tanh")] * 2))
     for build in BUILDS:
         program = compiled(build, passes, *arguments)
         before = jax.device_get(program(*arguments))
         jax.block_until_ready(compiled(build, passes, *spoiled)(*spoiled))
-        jax.tree.map(np.testing.assert_array_equal, program(*arguments), before)
+        for _ in range(20):
+            jax.tree.map(np.testing.assert_array_equal, program(*arguments), before)
