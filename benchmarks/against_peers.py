@@ -1,125 +1,81 @@
-"""jaxrl-course beside rejax, Stable-Baselines3 and its own last release, taking turns."""
+"""jaxrl-course beside rejax, SBX and its own last release, at equal work on equal cores."""
 
-import json
-import os
 import statistics
-import subprocess
 import sys
-import tempfile
-import time
-from pathlib import Path
 from typing import Any
 
 from peers.workloads import WORKLOADS
+from sides import REJAX, SB3, Side, ours, released, take_turns
 
-PEERS = Path(__file__).parent / "peers"
-REJAX, SB3 = (PEERS.parent.parent / f".venv-{name}" / "bin" / "python" for name in ("rejax", "sb3"))
-ROUNDS = 3
-RELEASE, RELEASE_ROUNDS = "baab95c", 15  # A small difference takes more rounds to see.
+from jaxrl_course.backends.cpu import library
+from jaxrl_course.backends.startup import cpu_cores
 
-
-class Side:
-    def __init__(self, python: Any, script: str, workload: str, **variables: str) -> None:
-        self.errors = tempfile.TemporaryFile("w+")  # noqa: SIM115
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self.errors}
-        self.process = subprocess.Popen(
-            [python, PEERS / script, workload], text=True, env=os.environ | variables, **pipes
-        )
-        self.compile_seconds, self.times = self.answer(), []
-
-    def answer(self) -> Any:
-        if line := self.process.stdout.readline():
-            return json.loads(line)
-        self.errors.seek(0)
-        raise RuntimeError(self.errors.read())
-
-    def ask(self, request: str) -> Any:
-        print(request, file=self.process.stdin, flush=True)
-        return self.answer()
-
-    def finish(self, seeds: int) -> dict[str, Any]:
-        score, seconds = self.ask("score"), statistics.median(self.times)
-        self.process.communicate()
-        return {
-            "steps_per_second": seeds * score["steps"] / seconds,
-            "solved_seeds_per_second": sum(x >= 475 for x in score["returns"]) / seconds,
-            "spread": (max(self.times) - min(self.times)) / seconds,
-            "compile_seconds": self.compile_seconds,
-            "median_return": statistics.median(score["returns"]),
-            "steps": score["steps"],
-        }
+HEADLINE = ("W1", "W2", "W3-small", "W4-small")
+OTHERS = ("W2-seeds", "PPO-deep", "PPO-wide", "PQN", "TD3", "W3", "W4", "solved", "solved-tuned")
 
 
-def beside_rejax(name: str) -> dict[str, Any]:
-    sides = {
-        "ours": Side(sys.executable, "with_ours.py", name),
-        "rejax": Side(REJAX, "with_rejax.py", name),
-    }
-    for _ in range(ROUNDS):
-        for side in sides.values():
-            side.times.append(side.ask("train"))
-    found = {label: side.finish(WORKLOADS[name]["seeds"]) for label, side in sides.items()}
-    measure = "solved_seeds_per_second" if name == "solved" else "steps_per_second"
-    return {"ratio": found["ours"][measure] / found["rejax"][measure], **found}
+def beside(name: str, layouts: list[Side], rounds: int, **more: Side) -> dict[str, Any]:
+    """The peer's two fastest layouts in a trial go on, and the better one then counts."""
+    if len(layouts) > 2:
+        layouts = sorted(layouts, key=lambda side: side.ask("train"))
+        for side in layouts[2:]:
+            side.process.communicate()
+    sides, layouts = {"ours": ours(name), **more}, layouts[:2]
+    take_turns([*sides.values(), *layouts], rounds)
+    found = {label: side.finish() for label, side in sides.items()}
+    layouts.sort(key=lambda side: statistics.median(side.times))
+    peer = layouts[0].finish()
+    layouts[-1].process.kill()
+    measure = "solved_seeds_per_second" if name.startswith("solved") else "steps_per_second"
+    ratios = {label: x[measure] / peer[measure] for label, x in found.items()}
+    print(name, ratios, file=sys.stderr, flush=True)
+    return {"ratios": ratios, **found, "peer": peer}
+
+
+def rejax_layouts(name: str) -> list[Side]:
+    """With several seeds, a device for each core, and each way to batch a device's share."""
+    seeds, cores = WORKLOADS[name]["seeds"], cpu_cores()
+    if seeds < cores:
+        return [Side(REJAX, "with_rejax.py", name, "vmap")]
+    blocks = [0, *(n for n in (1, 2, 4) if n < seeds // cores)]
+    devices = {"JAX_NUM_CPU_DEVICES": str(cores)}
+    return [Side(REJAX, "with_rejax.py", name, str(block), **devices) for block in blocks]
+
+
+def held_to_avx2(name: str) -> dict[str, Side]:
+    """Only the kernel is held. The peer's XLA still has all of this machine's instructions."""
+    wider = "avx2" in library.available()[:-1]
+    return {"avx2": ours(name, JAXRL_KERNEL="avx2")} if wider else {}
 
 
 def rejax() -> dict[str, Any]:
-    return {name: beside_rejax(name) for name in WORKLOADS}
+    return {name: beside(name, rejax_layouts(name), 5, **held_to_avx2(name)) for name in HEADLINE}
+
+
+def rejax_others() -> dict[str, Any]:
+    return {name: beside(name, rejax_layouts(name), 2) for name in OTHERS}
+
+
+def sbx() -> dict[str, Any]:
+    return {
+        name: beside(name, [Side(SB3, "with_sbx.py", name, period) for period in ("1", "8")], 2)
+        for name in ("SAC-one", "SAC-wide")
+    }
 
 
 def release() -> dict[str, Any]:
-    """Our speed over the last release's: the median of pairs, whose order alternates."""
+    """Our speed over the last release's: the median of five rounds' ratios, then their range."""
     found = {}
-    with tempfile.TemporaryDirectory() as old:
-        archive = subprocess.check_output(["git", "archive", RELEASE], cwd=PEERS.parent.parent)
-        subprocess.run(["tar", "-x", "-C", old], input=archive, check=True)
-        for name in ("W1", "W2", "W3", "W4"):
-            ours = Side(sys.executable, "with_ours.py", name)
-            theirs = Side(sys.executable, "with_ours.py", name, PYTHONPATH=old)
-            for turn in range(RELEASE_ROUNDS):
-                for side in (ours, theirs) if turn % 2 else (theirs, ours):
-                    side.times.append(side.ask("train"))
-            ratios = [a / b for a, b in zip(theirs.times, ours.times, strict=True)]
-            low, middle, high = statistics.quantiles(ratios)
-            found[name] = {
-                "ratio": middle,
-                "quartiles": [low, high],
-                "ours": ours.finish(WORKLOADS[name]["seeds"]),
-                "release": theirs.finish(WORKLOADS[name]["seeds"]),
-            }
+    with released() as old:
+        for name in ("W1", "W2", "W3", "W4", "PQN", "TD3", "Breakout"):
+            sides = {"ours": ours(name), "off": ours(name, JAXRL_KERNEL="off")}
+            sides |= held_to_avx2(name) if name == "Breakout" else {}
+            theirs = ours(name, **old)
+            take_turns([theirs, *sides.values()], 5)
+            found[name] = {}
+            for label, side in sides.items():
+                ratios = [a / b for a, b in zip(theirs.times, side.times, strict=True)]
+                found[name][label] = [statistics.median(ratios), min(ratios), max(ratios)]
+            for side in (theirs, *sides.values()):
+                side.process.communicate()
     return found
-
-
-def cold_start() -> dict[str, Any]:
-    """One solved seed, from the start of the process: with an empty cache, again, and in SB3."""
-    command = [
-        sys.executable,
-        "-m",
-        "jaxrl_course",
-        "train",
-        "ppo",
-        "CartPole-v1",
-        "--first-seed",
-        "1000",
-        "--json",
-    ]
-    found = {}
-    with tempfile.TemporaryDirectory() as cache:
-        for label in ("cold", "again"):
-            began = time.perf_counter()
-            output = subprocess.run(
-                command, env=os.environ | {"XDG_CACHE_HOME": cache}, capture_output=True, check=True
-            )
-            report = json.loads(output.stdout)
-            found[label] = {
-                "seconds": time.perf_counter() - began,
-                "compile_seconds": report["compile_seconds"],
-                "return": report["returns"][0],
-            }
-    theirs = json.loads(subprocess.check_output([SB3, PEERS / "with_sb3.py", str(time.time())]))
-    return found | {
-        "sb3": theirs,
-        "ratio": theirs["seconds"] / found["cold"]["seconds"],
-        "compile_again_over_first": found["again"]["compile_seconds"]
-        / found["cold"]["compile_seconds"],
-    }

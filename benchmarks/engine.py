@@ -1,21 +1,20 @@
 """The engine against itself: each figure is a ratio of timings that took turns."""
 
+import math
 import statistics
 import tempfile
 import time
 from collections.abc import Callable
 from typing import Any
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from peers.workloads import WORKLOADS
 
 import jaxrl_course as rl
-from jaxrl_course.backends.layers import stock_convolution
+from jaxrl_course.backends.layers import convolve, stock_convolution
 from jaxrl_course.bench import figures, measure, throughput
 from jaxrl_course.experiment import program
-from jaxrl_course.networks.modules import Torso
 
 TASK = "CartPole-v1"
 
@@ -32,28 +31,26 @@ def ratio(
     return {"ratio": a / b, "first_seconds": a, "second_seconds": b}
 
 
-class StockPQN(rl.PQN):
-    def torso(self) -> nn.Module:
-        return Torso(self.hidden, self.activation, layer_norm=True, convolve=stock_convolution)
-
-
 def convolution() -> dict[str, Any]:
-    ours, work = rl.preset("pqn", "Breakout-MinAtar"), ("Breakout-MinAtar", 20_480, 2)
-    return {
-        "stock over ours": ratio(
-            seconds(StockPQN(**ours.settings()), *work), seconds(ours, *work), 2
-        )
-    }
+    """A small convolution's gradient as XLA has it, over patches times a matrix."""
+    images, kernel = jnp.ones((256, 10, 10, 4)), jnp.ones((3, 3, 4, 16))
+
+    def timing(convolve: Callable[..., Any]) -> Callable[[], float]:
+        gradient = jax.jit(jax.grad(lambda w, x: jnp.tanh(convolve(x, w, 1)).sum()))
+        return lambda: measure.timed(lambda: gradient(kernel, images))[0]
+
+    return {"stock over ours": ratio(timing(stock_convolution), timing(convolve), 99)}
 
 
 def driver() -> dict[str, Any]:
     agent, task, steps = rl.preset("ppo", TASK), rl.make(TASK), rl.preset_steps("ppo", TASK)
-    keys = jax.random.split(jax.random.key(0), 64)
-    bare = jax.jit(jax.vmap(lambda key: rl.train(agent, task, key, steps))).lower(keys).compile()
+    devices = jax.device_count()
+    keys = jax.random.split(jax.random.key(0), (devices, 32))
+    bare = jax.pmap(jax.vmap(lambda key: rl.train(agent, task, key, steps))).lower(keys).compile()
     sweep = {"learning_rate": [1e-3 * (i + 1) for i in range(16)]}
     found = {
-        "run over jit(vmap(train))": ratio(
-            seconds(agent, task, steps, 64, progress=True),
+        "run over pmap(vmap(train))": ratio(
+            seconds(agent, task, steps, 32 * devices, progress=True),
             lambda: measure.timed(lambda: bare(keys))[0],
         )
     }
@@ -119,10 +116,14 @@ def replay() -> dict[str, Any]:
 def peak() -> dict[str, Any]:
     """W1's arithmetic as a share of what large matrix products reach on the same cores."""
     x, square = jnp.ones((2048, 2048)), jax.jit(lambda x: x @ x)
-    best = 2 * 2048**3 / min(measure.timed(lambda: square(x))[0] for _ in range(8))
     work = {k: x for k, x in WORKLOADS["W1"].items() if k not in ("agent", "env", "seeds", "steps")}
     agent = rl.PPO(**work, normalize_observations=False, normalize_rewards=False)
-    rate = 16 * 32_768 / seconds(agent, TASK, 32_768, 16)()
+    size = [WORKLOADS["W1"][name] for name in ("steps", "seeds")]
+    times = ratio(
+        seconds(agent, TASK, *size),
+        lambda: min(measure.timed(lambda: square(x))[0] for _ in range(8)),
+    )
+    rate, best = math.prod(size) / times["first_seconds"], 2 * 2048**3 / times["second_seconds"]
     forward = 2 * (2 * (4 * 64 + 64 * 64) + 64 * 3)  # actor and critic
     flops = forward * (1 + 3 * agent.epochs)
     return {

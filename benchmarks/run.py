@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import against_peers
+import cold_start
 import engine
 import matplotlib
 import small_methods
@@ -15,8 +16,10 @@ from jaxrl_course.bench.measure import machine
 ROOT = Path(__file__).parent.parent
 PARTS = {
     "rejax": against_peers.rejax,
+    "rejax-others": against_peers.rejax_others,
+    "sbx": against_peers.sbx,
     "release": against_peers.release,
-    "cold-start": against_peers.cold_start,
+    "cold-start": cold_start.cold_start,
     "convolution": engine.convolution,
     "driver": engine.driver,
     "scaling": engine.scaling,

@@ -1,7 +1,7 @@
 """One CartPole seed in Stable-Baselines3, with the tuned settings of its RL Zoo.
 
-It prints the seconds from the interpreter's start until the policy is first seen to be solved,
-and until the settings' whole budget is spent. The time taken by those checks is left out.
+It prints the seconds from the interpreter's start until the policy is first seen to be solved. The
+time taken by those checks is left out.
 """
 
 import json
@@ -16,7 +16,7 @@ from stable_baselines3.common.evaluation import evaluate_policy
 
 
 class Watch(BaseCallback):
-    """Checks the policy about every 5,000 steps, until it is solved."""
+    """Checks the policy every 2,048 steps, and stops training once it is solved."""
 
     solved_at: float | None = None
     checking = 0.0
@@ -29,11 +29,11 @@ class Watch(BaseCallback):
         return time.time() - float(sys.argv[1]) - self.checking
 
     def _on_step(self) -> bool:
-        if self.solved_at is None and self.num_timesteps % 5120 == 0:
+        if self.num_timesteps % 2048 == 0:
             began, elapsed = time.time(), self.elapsed()
             self.solved_at = elapsed if self.score() >= 475 else None
             self.checking += time.time() - began
-        return True
+        return self.solved_at is None
 
 
 torch.set_num_threads(1)  # Networks this small gain nothing from more.
@@ -52,12 +52,4 @@ model = PPO(
 )
 watch = Watch()
 model.learn(100_000, callback=watch)
-print(
-    json.dumps(
-        {
-            "seconds": watch.elapsed(),
-            "first_solved_seconds": watch.solved_at,
-            "return": watch.score(),
-        }
-    )
-)
+print(json.dumps(watch.solved_at))

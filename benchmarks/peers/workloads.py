@@ -1,8 +1,8 @@
 """The reference workloads, and the protocol of the processes that run them.
 
-Both sides get separate float32 networks, 64x64 unless `hidden` says otherwise, the same steps, batch
-sizes and number of gradient updates, and no normalisation or evaluation while they are timed. This
-file imports neither side.
+Both sides get separate float32 networks, 64x64 unless `hidden` says otherwise, the same steps,
+batch sizes and number of gradient updates, and no normalisation or evaluation while they are timed.
+This file imports neither side.
 """
 
 import json
@@ -13,6 +13,14 @@ from typing import Any
 _PPO = {"agent": "ppo", "env": "CartPole-v1", "epochs": 4, "minibatches": 4, "activation": "tanh"}
 _REPLAY = {"num_envs": 8, "batch_size": 128, "warmup_steps": 128, "activation": "relu", "seeds": 16}
 _DQN = {**_REPLAY, "agent": "dqn", "env": "CartPole-v1", "updates_per_step": 2, "steps": 12_288}
+_WIDE_BATCH = {
+    **_PPO,
+    "num_envs": 2048,
+    "rollout_length": 16,
+    "steps": 1_048_576,
+    "learning_rate": 1e-3,
+    "max_grad_norm": 1e9,  # As in rejax by default: the norm is taken, and nothing is clipped.
+}
 _PRESET = {"preset": True}
 _PENDULUM = {
     **_REPLAY,
@@ -31,15 +39,7 @@ WORKLOADS: dict[str, dict[str, Any]] = {
         "steps": 24_576,
         "learning_rate": 2.5e-4,
     },
-    "W2": {
-        **_PPO,
-        "seeds": 1,
-        "num_envs": 2048,
-        "rollout_length": 16,
-        "steps": 1_048_576,
-        "learning_rate": 1e-3,
-        "max_grad_norm": 1e9,  # As in rejax by default: the norm is taken, and nothing is clipped.
-    },
+    "W2": {**_WIDE_BATCH, "seeds": 1},
     "W3": {**_DQN, "buffer_size": 51_200, "learning_rate": 1e-3},
     "W3-small": {**_DQN, "buffer_size": 1024, "learning_rate": 1e-3},
     "W4": {**_PENDULUM, "agent": "sac", "learning_rate": 3e-3},
@@ -54,8 +54,10 @@ WORKLOADS: dict[str, dict[str, Any]] = {
         "steps": 49_152,
         "learning_rate": 1e-3,
     },
-    "TD3": {**_PENDULUM, "agent": "td3", "learning_rate": 3e-3},
+    "TD3": {**_PENDULUM, "agent": "td3", "buffer_size": 1024, "learning_rate": 3e-3},
     # Other sizes and tasks.
+    "W2-seeds": {**_WIDE_BATCH, "seeds": 4},
+    "SAC-one": {**_PENDULUM, "agent": "sac", "seeds": 1, "steps": 16_384, "learning_rate": 3e-3},
     "PPO-deep": {
         **_PPO,
         "env": "Acrobot-v1",
@@ -85,8 +87,7 @@ WORKLOADS: dict[str, dict[str, Any]] = {
         "hidden": (256, 256),
         "seeds": 1,
         "batch_size": 256,
-        "buffer_size": 4096,
-        "steps": 2048,
+        "steps": 6144,
         "learning_rate": 3e-3,
     },
     # Our preset's work, which is compared only with our last release.
