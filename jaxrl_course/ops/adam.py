@@ -1,6 +1,6 @@
 """Adam, and clipping by the global norm, where every number may be traced."""
 
-from typing import Any
+from typing import Any, cast
 
 import jax
 import optax
@@ -35,5 +35,6 @@ def _step(
     params: Tree, mu: Tree, nu: Tree, gradient: Tree, count: Any, size: Any, max_norm: Any = None
 ) -> tuple[Tree, Tree, Tree]:
     gradient = gradient if max_norm is None else clip(gradient, max_norm)
-    direction, (_, mu, nu) = _ADAM.update(gradient, optax.ScaleByAdamState(count, mu, nu))
-    return optax.tree.add_scale(params, -size, direction), mu, nu
+    direction, state = _ADAM.update(gradient, optax.ScaleByAdamState(count, mu, nu))
+    after = cast(optax.ScaleByAdamState, state)
+    return optax.tree.add_scale(params, -size, direction), after.mu, after.nu
