@@ -22,7 +22,7 @@ class Hardware(NamedTuple):
     # With the kernel, a few runs at a time share the cost of starting each small operation. More
     # runs than this, or more bytes of temporary arrays, fall out of the cache.
     runs_in_block: int = 8
-    bytes_in_block: int = 10 * 2**20
+    bytes_in_block: int = 6 * 2**20
 
     @staticmethod
     def current() -> "Hardware":

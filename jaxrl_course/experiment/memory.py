@@ -32,7 +32,9 @@ class Estimate(NamedTuple):
 def work_bytes(agent: Agent, task: Task, eval_episodes: int) -> int:
     state, step = step_shapes(task)
     images = any(is_image(x.shape) for x in jax.tree.leaves(step.obs))
-    activations = 16 * sum(getattr(agent, "hidden", ())) + 30 * nbytes(step.obs) * images
+    # A whole rollout goes forward, but only a minibatch goes back.
+    per_unit = 4 + 12 // getattr(agent, "minibatches", 1)
+    activations = per_unit * sum(getattr(agent, "hidden", ())) + 30 * nbytes(step.obs) * images
     per_step = 4 * nbytes(step.obs) + 2 * nbytes(state) + 128 + activations
     drawn = getattr(agent, "batch_size", 0) * getattr(agent, "n_steps", 1)
     training = max(agent.steps_per_iteration(task), drawn) * per_step

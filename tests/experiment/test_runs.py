@@ -123,7 +123,9 @@ def test_what_cannot_fit_is_refused(agent, seeds, message):
 
 
 @pytest.mark.parametrize("agent", [rl.PPO(num_envs=510), rl.DQN(buffer_size=2**20)])
-def test_the_estimate_is_near_what_the_compiler_allocates(agent):
+@pytest.mark.parametrize("kernel", ["", "off"])
+def test_the_estimate_is_near_what_the_compiler_allocates(agent, kernel, monkeypatch):
+    monkeypatch.setenv("JAXRL_KERNEL", kernel)
     result = quiet(agent, TASK, 1, eval_episodes=0)
     real = training_mib(result) * 2**20
     assert 0.8 * real < memory.estimate(result._experiment, 0).total < 5 * real
