@@ -22,7 +22,7 @@ OWN_TASK = {
     "shortest-queue": "Routing-v0",
 }
 VARIANTS = {
-    "ppo:continuous": {},
+    "ppo:continuous": {"learning_rate": 3e-3},  # At 0.01, a few runs in a hundred collapse.
     "sac:continuous": {},
     "dqn:quantile": {"distribution": "quantile", "atoms": 4, "double": False},
 }
@@ -63,7 +63,7 @@ def case(name):
         box=base == "linear-sarsa",
     )
     agent = agent.replace(
-        **{k: x for k, x in PLAIN.items() if k in agent.settings()}, **VARIANTS.get(name, {})
+        **{k: x for k, x in PLAIN.items() if k in agent.settings()} | VARIANTS.get(name, {})
     )
     if "dataset" in agent.settings():
         logs = rl.record(random_policy(task), task, 2000)

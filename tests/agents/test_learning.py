@@ -41,10 +41,11 @@ def row(agent, task, score, share, quick=False):
 )
 @pytest.mark.trains
 def test_preset(agent, task, score, share):
-    result = quiet(agent, task, seeds=SEEDS)
+    # Of 16 seeds, a share of 95% would be all of them, and rounding would decide the test.
+    result = quiet(agent, task, seeds=range(1000, 1064) if share == 0.95 else SEEDS)
     returns = result.returns
     print(
-        f"SCORE {agent} {task}: {result.steps} steps, median {np.median(returns):.1f}, {np.sum(returns >= score)}/16 reach {score}"
+        f"SCORE {agent} {task}: {result.steps} steps, median {np.median(returns):.1f}, {np.sum(returns >= score)}/{len(returns)} reach {score}"
     )
     assert np.median(returns) >= score if share is MEDIAN else np.mean(returns >= score) >= share
 

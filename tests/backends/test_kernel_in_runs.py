@@ -133,10 +133,10 @@ DRAWS_LATE = """
 import sys, jax, jaxrl_course as rl
 task = rl.make("Pong-misc")
 assert not {"seaborn", "matplotlib.pyplot", "scipy.stats"} & set(sys.modules)
-figure, _ = task.env.render(task.reset(jax.random.key(0))[0], task.params)
+image = task.env.render(task.reset(jax.random.key(0))[0], task.params)
 import matplotlib.pyplot, seaborn
 assert type(matplotlib.pyplot) is type(seaborn) is type(sys)
-assert figure is matplotlib.pyplot.gcf()
+assert image.figure is matplotlib.pyplot.gcf()
 """
 
 
