@@ -11,7 +11,7 @@ from jaxrl_course.backends.cpu import library
 from jaxrl_course.backends.startup import cpu_cores
 
 HEADLINE = ("W1", "W2", "W3-small", "W4-small")
-OTHERS = ("W2-seeds", "PPO-deep", "PPO-wide", "PQN", "TD3", "W3", "W4", "solved", "solved-tuned")
+OTHERS = ("PPO-deep", "PPO-wide", "PQN", "TD3", "solved", "solved-tuned")
 
 
 def beside(name: str, layouts: list[Side], rounds: int, **more: Side) -> dict[str, Any]:
@@ -67,7 +67,7 @@ def release() -> dict[str, Any]:
     """Our speed over the last release's: the median of five rounds' ratios, then their range."""
     found = {}
     with released() as old:
-        for name in ("W1", "W2", "W3", "W4", "PQN", "TD3", "Breakout"):
+        for name in ("W1", "W2", "W3", "W4", "Breakout", "PQN", "TD3"):
             sides = {"ours": ours(name), "off": ours(name, JAXRL_KERNEL="off")}
             sides |= held_to_avx2(name) if name == "Breakout" else {}
             theirs = ours(name, **old)

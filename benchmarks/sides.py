@@ -54,7 +54,6 @@ class Side:
             "solved_seeds_per_second": sum(x >= SOLVED for x in score["returns"]) / seconds,
             "compile_seconds": self.compile_seconds,
             "median_return": statistics.median(score["returns"]),
-            "returns": score["returns"][:4],
             "seconds": self.times,
         }
 

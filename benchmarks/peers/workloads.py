@@ -13,14 +13,6 @@ from typing import Any
 _PPO = {"agent": "ppo", "env": "CartPole-v1", "epochs": 4, "minibatches": 4, "activation": "tanh"}
 _REPLAY = {"num_envs": 8, "batch_size": 128, "warmup_steps": 128, "activation": "relu", "seeds": 16}
 _DQN = {**_REPLAY, "agent": "dqn", "env": "CartPole-v1", "updates_per_step": 2, "steps": 12_288}
-_WIDE_BATCH = {
-    **_PPO,
-    "num_envs": 2048,
-    "rollout_length": 16,
-    "steps": 1_048_576,
-    "learning_rate": 1e-3,
-    "max_grad_norm": 1e9,  # As in rejax by default: the norm is taken, and nothing is clipped.
-}
 _PRESET = {"preset": True}
 _PENDULUM = {
     **_REPLAY,
@@ -39,7 +31,15 @@ WORKLOADS: dict[str, dict[str, Any]] = {
         "steps": 24_576,
         "learning_rate": 2.5e-4,
     },
-    "W2": {**_WIDE_BATCH, "seeds": 1},
+    "W2": {
+        **_PPO,
+        "seeds": 1,
+        "num_envs": 2048,
+        "rollout_length": 16,
+        "steps": 1_048_576,
+        "learning_rate": 1e-3,
+        "max_grad_norm": 1e9,  # As in rejax by default: the norm is taken, and nothing is clipped.
+    },
     "W3": {**_DQN, "buffer_size": 51_200, "learning_rate": 1e-3},
     "W3-small": {**_DQN, "buffer_size": 1024, "learning_rate": 1e-3},
     "W4": {**_PENDULUM, "agent": "sac", "learning_rate": 3e-3},
@@ -56,7 +56,6 @@ WORKLOADS: dict[str, dict[str, Any]] = {
     },
     "TD3": {**_PENDULUM, "agent": "td3", "buffer_size": 1024, "learning_rate": 3e-3},
     # Other sizes and tasks.
-    "W2-seeds": {**_WIDE_BATCH, "seeds": 4},
     "SAC-one": {**_PENDULUM, "agent": "sac", "seeds": 1, "steps": 16_384, "learning_rate": 3e-3},
     "PPO-deep": {
         **_PPO,
