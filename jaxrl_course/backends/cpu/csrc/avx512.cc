@@ -13,7 +13,9 @@ constexpr int kLanes = 16, kTileRows = 6, kTileVectors = 4;  // 24 of the 32 reg
 typedef float Vector __attribute__((vector_size(4 * kLanes)));
 
 __mmask16 mask(Index count) { return (1u << count) - 1; }
-Vector load_some(const float *from, Index count) { return _mm512_maskz_loadu_ps(mask(count), from); }
+Vector load_some(const float *from, Index count) {
+  return _mm512_maskz_loadu_ps(mask(count), from);
+}
 void store_some(float *to, Vector v, Index count) { _mm512_mask_storeu_ps(to, mask(count), v); }
 Vector larger(Vector a, Vector b) { return _mm512_max_ps(a, b); }
 Vector smaller(Vector a, Vector b) { return _mm512_min_ps(a, b); }

@@ -9,7 +9,8 @@ void dense(const Layer &l, const float *x, float *y, Index rows) {
   multiply({rows, l.height, l.width, x, l.height, 1, l.weights, l.width, l.bias, 0, y});
 }
 
-void dense_weights(const Layer &l, const Gradients &d, const float *x, const float *dy, Index rows) {
+void dense_weights(const Layer &l, const Gradients &d, const float *x, const float *dy,
+                   Index rows) {
   static const float one = 1;
   multiply({l.height, rows, l.width, x, 1, l.height, dy, l.width, d.weights, l.width, d.weights});
   multiply({1, rows, l.width, &one, 0, 0, dy, l.width, d.bias, 0, d.bias});
@@ -33,7 +34,9 @@ INLINE void for_patches(const Shape l, Body body) {
 
 void gather_patches(const Layer &l, const float *image) {
   float *patches = l.scratch;
-  for_patches(l, [=](Index from, Index to, Index n) { store(patches + to, load(image + from, n), n); });
+  for_patches(l, [=](Index from, Index to, Index n) {
+    store(patches + to, load(image + from, n), n);
+  });
 }
 
 void convolution_backward(const Layer &l, const Gradients &d, const float *dy, Index sample) {

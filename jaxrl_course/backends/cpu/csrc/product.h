@@ -14,7 +14,9 @@ struct Product {
   Index start_down;    // 0 repeats one row, such as a bias
   float *c;
 
-  float first(Index row, Index column) const { return start ? start[row * start_down + column] : 0; }
+  float first(Index row, Index column) const {
+    return start ? start[row * start_down + column] : 0;
+  }
 };
 
 // `last` is how many lanes of the tile's last vector are in use.
