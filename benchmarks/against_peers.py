@@ -37,7 +37,8 @@ def rejax_layouts(name: str) -> list[Side]:
     seeds, cores = WORKLOADS[name]["seeds"], cpu_cores()
     if seeds < cores:
         return [Side(REJAX, "with_rejax.py", name, "vmap")]
-    blocks = [0, *(n for n in (1, 2, 4) if n < seeds // cores)]
+    share = seeds // cores
+    blocks = [0, *(n for n in (1, 2, 4) if n < share and share % n == 0)]
     devices = {"JAX_NUM_CPU_DEVICES": str(cores)}
     return [Side(REJAX, "with_rejax.py", name, str(block), **devices) for block in blocks]
 
