@@ -41,8 +41,9 @@ def row(agent, task, score, share, quick=False):
 )
 @pytest.mark.trains
 def test_preset(agent, task, score, share):
-    # Of 16 seeds, a share of 95% would be all of them, and rounding would decide the test.
-    result = quiet(agent, task, seeds=range(1000, 1064) if share == 0.95 else SEEDS)
+    # DQN misses on a seed or two in a hundred. Rounding decides which, and 95% of 16 allows none.
+    many = (agent, task) == ("dqn", "GridWorld-v0")
+    result = quiet(agent, task, seeds=range(1000, 1064) if many else SEEDS)
     returns = result.returns
     print(
         f"SCORE {agent} {task}: {result.steps} steps, median {np.median(returns):.1f}, {np.sum(returns >= score)}/{len(returns)} reach {score}"
