@@ -13,7 +13,8 @@ import jax
 from jaxrl_course.backends import startup
 from jaxrl_course.backends.hardware import describe_devices
 from jaxrl_course.core.settings import POSITIVE, checked
-from jaxrl_course.experiment.program import Layout, program_for
+from jaxrl_course.experiment.layout import Layout
+from jaxrl_course.experiment.program import program_for
 from jaxrl_course.experiment.result import Result
 from jaxrl_course.experiment.running import run
 from jaxrl_course.storage.provenance import versions

@@ -17,8 +17,9 @@ from jaxrl_course.backends.hardware import describe_devices
 from jaxrl_course.backends.hosts import agree, to_host
 from jaxrl_course.experiment import loop
 from jaxrl_course.experiment.definition import Experiment
+from jaxrl_course.experiment.layout import Arguments, Layout
 from jaxrl_course.experiment.outcome import EVALUATION, Outcome, log_arrays
-from jaxrl_course.experiment.program import Arguments, Layout, Program, program_for
+from jaxrl_course.experiment.program import Program, program_for
 from jaxrl_course.experiment.result import Result
 from jaxrl_course.experiment.stopping import Stop
 from jaxrl_course.experiment.stored import stored_outcome

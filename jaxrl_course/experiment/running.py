@@ -20,8 +20,8 @@ from jaxrl_course.envs.check import check_indices
 from jaxrl_course.experiment import loop, memory
 from jaxrl_course.experiment.definition import Experiment
 from jaxrl_course.experiment.driver import Driver
+from jaxrl_course.experiment.layout import spreads_lanes
 from jaxrl_course.experiment.outcome import LOG_MEAN
-from jaxrl_course.experiment.program import spreads_lanes
 from jaxrl_course.experiment.result import Result
 from jaxrl_course.experiment.stored import as_it_began, claim, stored_experiment, stored_outcome
 from jaxrl_course.networks.policy import typed_key
