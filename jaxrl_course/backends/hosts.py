@@ -11,7 +11,9 @@ def to_host(tree: Tree, count: int) -> Tree:
     """The first `count` runs of every array, as NumPy, on every host."""
     if jax.process_count() > 1:
         tree = multihost_utils.process_allgather(tree, tiled=True)
-    return jax.tree.map(lambda x: np.array(x)[:count], tree)
+    # On a CPU, `asarray` would be a view of a buffer that training goes on to overwrite.
+    fetch = np.array if jax.default_backend() == "cpu" else np.asarray
+    return jax.tree.map(lambda x: fetch(x)[:count], tree)
 
 
 def agree(*values: int) -> list[int]:

@@ -25,6 +25,7 @@ from jaxrl_course.core.types import Tree
 Arrays = dict[str, np.ndarray]
 KEPT = 3
 _CHECKSUM = "crc32"
+_PIECE_BYTES = 2**24  # An array in one piece is held twice while it is read, and on one core.
 _STORE, _INDEX = "ocdbt.process_0", "manifest.ocdbt"
 # Orbax takes these for a pattern, a separator, an address or a lock, and needs UTF-8. It is given
 # a temporary folder in place of a path that holds one.
@@ -96,7 +97,12 @@ def _checkpointer() -> Any:
     logging.getLogger("absl").addFilter(_is_worth_showing)
     me = jax.process_index()  # The arrays are already on this host, so no other takes part.
     alone = ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me})
-    handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone)
+    # Nothing changes an array while it is written, so Orbax need not copy it first.
+    in_place = ocp.type_handlers.NumpyHandler(deepcopy_host_arrays=False)
+    kinds = ocp.type_handlers.create_type_handler_registry((np.ndarray, in_place))
+    handler = ocp.PyTreeCheckpointHandler(
+        multiprocessing_options=alone, type_handler_registry=kinds
+    )
     return ocp.Checkpointer(handler, multiprocessing_options=alone)
 
 
@@ -168,12 +174,15 @@ def _shows_damage(error: Exception, path: Path) -> bool:
 
 
 def _write(path: Path, arrays: Arrays) -> None:
+    import orbax.checkpoint as ocp
+
     stamped = {**arrays, _CHECKSUM: np.array([_checksum(arrays)], np.uint32)}
+    pieces = {name: ocp.SaveArgs(chunk_byte_size=_PIECE_BYTES) for name in stamped}
     if not _MISREAD_BY_ORBAX.search(path.as_posix()):
-        _checkpointer().save(path, stamped)
+        _checkpointer().save(path, stamped, save_args=pieces)
         return
     with tempfile.TemporaryDirectory() as plain:
-        _checkpointer().save(Path(plain, path.name), stamped)
+        _checkpointer().save(Path(plain, path.name), stamped, save_args=pieces)
         shutil.move(Path(plain, path.name), path)
 
 
