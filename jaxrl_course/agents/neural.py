@@ -22,7 +22,7 @@ from jaxrl_course.core.types import Key, Metrics, Scalar, Transition, Tree
 from jaxrl_course.envs.task import Task, actions_of
 from jaxrl_course.networks.inputs import Inputs, update_normalizer
 from jaxrl_course.networks.modules import Model, Torso
-from jaxrl_course.networks.network import Network, Neural
+from jaxrl_course.networks.network import PRECISIONS, Network, Neural
 from jaxrl_course.networks.policy import Policy
 from jaxrl_course.networks.user_modules import as_linen
 from jaxrl_course.ops import adam
@@ -46,6 +46,9 @@ class NeuralAgent(Agent):
     learning_rate: float = setting(1e-3, "The optimiser's step size.", POSITIVE)
     anneal_learning_rate: bool = setting(True, "Lower the step size linearly to 0.")
     max_grad_norm: float | None = setting(None, "Clip gradients to this global norm.", POSITIVE)
+    matmul_precision: str | None = setting(
+        None, "Of the networks' products; None is JAX's setting.", one_of(*PRECISIONS)
+    )
 
     supports_memory: ClassVar[bool] = False
 
@@ -80,7 +83,10 @@ class NeuralAgent(Agent):
         else:
             model = Model(self.network, mixer=Torso(self.hidden[-1:], self.activation), **output)
         inputs = Inputs.of(task.observation_space)
-        return Neural(inputs=inputs, model=model, params=params, normalizer=normalizer)
+        precision = self.settings().get("matmul_precision")
+        return Neural(
+            inputs=inputs, model=model, precision=precision, params=params, normalizer=normalizer
+        )
 
     def stochastic(self, task: Task, params: Tree = None, normalizer: Tree = None) -> Any:
         """A policy with the action space's distribution: softmax, Gaussian, or several of them."""

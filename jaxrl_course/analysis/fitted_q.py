@@ -102,6 +102,7 @@ class FittedQ:
 
 
 @jax.jit
+@jax.default_matmul_precision("highest")  # An estimate should not depend on the device.
 def _network(steps: Any, rows: Int[Array, "updates batch"], key: Array) -> Float[Array, "N A"]:
     model: Any = Model(Torso((64, 64), "relu"), steps.probs.shape[1], gain=0.1)
     params = model.init(random.fan_out(key, ()), steps.obs[:1], ())

@@ -35,9 +35,11 @@ class RewardModel(Node):
 
     def __call__(self, features: Float[Any, "*batch features"]) -> Float[Array, "*batch"]:
         x = jnp.asarray(features, float)
-        for weights, bias in self.layers:
-            x = jnp.tanh(x @ weights + bias)
-        return x @ self.weights
+        # In its own units a feature may be 2020 ± 2, and a GPU's usual products keep three digits.
+        with jax.default_matmul_precision("highest"):
+            for weights, bias in self.layers:
+                x = jnp.tanh(x @ weights + bias)
+            return x @ self.weights
 
     def probability(self, first: Any, second: Any) -> Float[Array, "*batch"]:
         """The chance that `first` is preferred to `second`."""

@@ -1,5 +1,6 @@
 """A network is everything between a task's observation and the outputs, parameters included."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import jax
@@ -14,6 +15,9 @@ from jaxrl_course.core.trees import merge_axes, select, split_axis, take
 from jaxrl_course.core.types import Key, Transition, Tree
 from jaxrl_course.networks.inputs import Inputs
 from jaxrl_course.networks.modules import Model
+
+# On a recent GPU the first two are TF32. On a TPU they are one pass of bfloat16, and three.
+PRECISIONS = ("default", "high", "highest")
 
 
 class Network(Node):
@@ -66,6 +70,7 @@ class Neural(Network):
     """A Flax model behind the encoding and normalisation of its inputs."""
 
     model: Model = setting(static=True)
+    precision: str | None = None  # of its products and their gradients: one of PRECISIONS
     params: Tree = None
     normalizer: Tree = None  # an `inputs.Normalizer`
 
@@ -73,10 +78,14 @@ class Neural(Network):
         """Fresh parameters; `action_size` is for a critic that is given an action."""
         obs = self.inputs.encode(self.inputs.example(), None)
         action = None if action_size is None else jnp.zeros((1, action_size))
-        variables = self.model.init(key, obs, self.initial_carry(1), action)
+        with self._at_its_precision():
+            variables = self.model.init(key, obs, self.initial_carry(1), action)
         if set(variables) != {"params"}:
             raise InputError(f"network may hold only parameters, but it has {sorted(variables)}.")
         return variables["params"]
+
+    def _at_its_precision(self) -> AbstractContextManager[Any]:
+        return jax.default_matmul_precision(self.precision) if self.precision else nullcontext()
 
     def without(self, names: tuple[str, ...]) -> "Neural":
         """This network, blind to some entries of a dictionary observation."""
@@ -98,5 +107,6 @@ class Neural(Network):
     ) -> tuple[Array, Tree]:
         batch = self.inputs.batch_shape(obs)
         flat = merge_axes((self.inputs.encode(obs, self.normalizer), carry, action), len(batch))
-        result: Any = self.model.apply({"params": self.params}, *flat)
+        with self._at_its_precision():
+            result: Any = self.model.apply({"params": self.params}, *flat)
         return split_axis(result, batch)

@@ -78,6 +78,7 @@ MIGRATIONS: dict[int, Migration] = {
         },
         settings={
             "optimizer": None,
+            "matmul_precision": None,
             "privileged": [],
             "auxiliary_outputs": 0,
             **dict.fromkeys(("shared_torso", "clip_separately", "squash_actions"), False),

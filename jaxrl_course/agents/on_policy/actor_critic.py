@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxrl_course.agents.agent import State
@@ -66,7 +67,8 @@ class ActorCritic(Node):
         if self.shared:
             (output, features), _ = actor.with_features().unroll(obs, carries[0], done)
             layer = self.critic.params[OUTPUT_LAYER]
-            values = features @ layer["kernel"] + layer["bias"]
+            values = jnp.matmul(features, layer["kernel"], precision=actor.precision)
+            values += layer["bias"]
         else:
             output, _ = actor.unroll(obs, carries[0], done)
             values, _ = self.critic.unroll(obs, carries[1], done)
