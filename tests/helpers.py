@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.extend.core import jaxprs_in_params
 
 import jaxrl_course as rl
 from jaxrl_course.bench.throughput import random_policy as random_policy
@@ -63,6 +64,17 @@ class Counter(rl.Task):
 
     def step(self, time, action, key):
         return time + 1, rl.TimeStep(jnp.ones(1) * (time + 1), 1.0, time + 1 >= self.ends_at)
+
+
+def equations(jaxpr):
+    """Every equation that an accelerator would run, however deeply it is nested."""
+    for equation in jaxpr.eqns:
+        if equation.params.get("branches_platforms"):
+            yield from equations(equation.params["branches"][-1].jaxpr)
+            continue
+        yield equation
+        for inner in jaxprs_in_params(equation.params):
+            yield from equations(inner)
 
 
 def quiet(*args, **options):

@@ -91,6 +91,10 @@ class Agent(Node):
         """The policy that `state` has learned."""
         raise NotImplementedError
 
+    def _rhythm(self) -> Any:
+        """A `Rhythm`, if the updates in an iteration depend on its number."""
+        return None
+
     def check(self, task: Task) -> None:
         """Raise ValueError if this agent cannot learn `task`."""
         space = actions_of(task)

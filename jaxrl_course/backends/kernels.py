@@ -1,19 +1,33 @@
 """Operations whose fastest form depends on the device. Each gives the plain form's values."""
 
+import functools
 from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+import optax
+from jaxtyping import Array, Float, Int
 
 from jaxrl_course.backends.cpu.fusion import once
 from jaxrl_course.backends.cpu.packing import pack
 from jaxrl_course.backends.cpu.reductions import argmax, maximum, pick
 from jaxrl_course.backends.cpu.reuse import shift_and_refresh
-from jaxrl_course.core.trees import take
+from jaxrl_course.backends.strategy import traced_for
 from jaxrl_course.core.types import Transition, Tree
 
-__all__ = ["argmax", "at_next_obs", "ensemble", "maximum", "once", "pack", "pick", "scan"]
+__all__ = [
+    "argmax",
+    "at_next_obs",
+    "ensemble",
+    "maximum",
+    "norm",
+    "once",
+    "pack",
+    "pick",
+    "write_rows",
+]
+
+_SMALL = 2**14
 
 
 def at_next_obs(
@@ -31,15 +45,39 @@ def at_next_obs(
 def ensemble(
     apply: Callable[[Tree], Array], members: Sequence[Tree]
 ) -> Float[Array, "members ..."]:
-    """`apply` to each member's parameters in turn, since XLA's batched products are slow on CPU."""
+    """`apply` to each member's parameters: together, or in turn where batched products are slow."""
+    if traced_for().saves_launches and len(members) > 1:
+        return jax.vmap(apply)(jax.tree.map(lambda *x: jnp.stack(x), *members))
     return jnp.stack([apply(params) for params in members])
 
 
-def scan(
-    step: Callable[[Tree, Tree], tuple[Tree, Tree]], carry: Tree, inputs: Tree, length: int
-) -> tuple[Tree, Tree]:
-    """`jax.lax.scan`, with no loop for one step: XLA would keep it, and its overhead."""
-    if length > 1:
-        return jax.lax.scan(step, carry, inputs, length)
-    carry, record = step(carry, take(inputs, 0))
-    return carry, take(record, None)
+def norm(tree: Tree) -> Float[Array, ""]:
+    """The length of all the arrays as one vector. Joined, the small ones take one launch."""
+    arrays = jax.tree.leaves(tree)
+    small = [x.ravel() for x in arrays if x.size <= _SMALL]
+    if traced_for().saves_launches and small:
+        arrays = [jnp.concatenate(small), *(x for x in arrays if x.size > _SMALL)]
+    return optax.tree.norm(arrays)
+
+
+def write_rows(table: Array, rows: Array, first: Int[Array, ""]) -> Array:
+    """`table` with `rows` in place from `first`. Under `vmap`, JAX's own would be a scatter."""
+    return _writer(0)(table, rows, first)
+
+
+@functools.cache
+def _writer(axis: int) -> Callable[[Array, Array, Array], Array]:
+    plain = functools.partial(jax.lax.dynamic_update_slice_in_dim, axis=axis)
+    write = jax.custom_batching.custom_vmap(lambda table, rows, first: plain(table, rows, first))
+
+    @write.def_vmap
+    def over_runs(runs: int, batched: list[bool], *args: Array) -> tuple[Array, bool]:
+        if batched[2]:
+            return jax.vmap(plain, tuple(0 if b else None for b in batched))(*args), True
+        table, rows = (
+            x if b else jnp.broadcast_to(x, (runs, *x.shape))
+            for x, b in zip(args[:2], batched[:2], strict=True)
+        )
+        return _writer(axis + 1)(table, rows, args[2]), True
+
+    return write

@@ -7,13 +7,12 @@ policy that has left the engine holds no operation of ours.
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jaxrl_course.backends.accelerator.thin_products import thin_product
 from jaxrl_course.backends.cpu import library, native_layers
 from jaxrl_course.backends.cpu.native_adam import Adam
 from jaxrl_course.backends.cpu.primitive import suits
@@ -21,14 +20,8 @@ from jaxrl_course.backends.cpu.products import product
 from jaxrl_course.backends.hardware import Hardware
 from jaxrl_course.backends.layers import Layer
 from jaxrl_course.backends.sharding import on_each_device
+from jaxrl_course.backends.strategy import traced_for
 from jaxrl_course.core.types import Scalar, Tree
-
-_kernel: Any = jax.make_user_context(None)  # JAX keeps traces made under other values apart.
-
-
-def fast_paths() -> AbstractContextManager[Any]:
-    """What is traced inside this uses the current hardware's shortcuts."""
-    return _kernel(Hardware.current().kernel)
 
 
 def kernel_takes(hidden: Sequence[int], activation: str) -> bool:
@@ -40,12 +33,16 @@ def kernel_takes(hidden: Sequence[int], activation: str) -> bool:
 
 def feed_forward(layers: Sequence[Layer], x: Float[Array, "B ..."]) -> Float[Array, "B ..."]:
     """Each layer in turn."""
-    lanes = library.LANES.get(_kernel.value)
+    hardware = traced_for()
+    lanes = library.LANES.get(hardware.kernel or "")
     known = all(native_layers.takes(layer.activation, layer.weights.size) for layer in layers)
     if layers and lanes and known and suits(jax.tree.leaves((layers, x))):
         return on_each_device(functools.partial(native_layers.feed_forward, lanes=lanes), layers, x)
     for layer in layers:
-        x = layer(x, product if _kernel.value else jnp.matmul)
+        thin = functools.partial(thin_product, last=layer is layers[-1])
+        x = layer(
+            x, thin if hardware.saves_launches else product if hardware.kernel else jnp.matmul
+        )
     return x
 
 
@@ -60,7 +57,7 @@ def adam_step(
     The `trees` are the parameters, the two moments and the gradient, and it returns the first
     three. The `numbers` are the steps so far, the step size and, to clip, the largest norm.
     """
-    lanes, structure = library.LANES.get(_kernel.value), jax.tree.structure(trees[0])
+    lanes, structure = library.LANES.get(traced_for().kernel or ""), jax.tree.structure(trees[0])
     arrays, n = jax.tree.leaves(trees), structure.num_leaves
     if not (n and lanes and suits(arrays)):
         return step(*trees, *numbers)

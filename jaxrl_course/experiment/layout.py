@@ -125,7 +125,8 @@ def spreads_lanes(experiment: Experiment, run: int) -> bool:
     """Whether a run is large enough to use every device on its own."""
     _, agent, task = experiment.variant(run)
     lanes, threaded = getattr(agent, "num_envs", 1), is_native(agent) and task._cheap
-    return Hardware.current().spreads(lanes, experiment.steps_per_iteration(run), threaded)
+    steps = experiment.steps_per_iteration(run)
+    return Hardware.current().spreads(jax.device_count(), lanes, steps, threaded)
 
 
 def is_native(agent: Any) -> bool:

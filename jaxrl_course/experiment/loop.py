@@ -4,6 +4,7 @@ Every key comes from the run's key and the iteration number. A run therefore dra
 numbers however it is cut into chunks, batched with others or resumed.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -12,8 +13,11 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxrl_course.agents.agent import Agent, Clock, State
+from jaxrl_course.agents.rhythm import Beat, tell
+from jaxrl_course.backends.kernels import write_rows
+from jaxrl_course.backends.loops import Stride, repeat
 from jaxrl_course.backends.random import nth
-from jaxrl_course.backends.training import fast_paths
+from jaxrl_course.backends.strategy import fast_paths, traced_for
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.pytree import Node
 from jaxrl_course.core.trees import cast_like, take
@@ -70,6 +74,17 @@ class Log(Node):
     count: Float[Array, "rows metrics"]
     diverged_at: Int[Array, ""]  # the first iteration with a metric that is not finite, or -1
 
+    def row(self, number: Int[Array, ""]) -> Row:
+        return Row(self.mean[number], self.count[number])
+
+    def with_row(self, number: Int[Array, ""], row: Row, diverged_at: Int[Array, ""]) -> "Log":
+        """A loop that only writes the log, and never reads it, lets XLA update it in place."""
+        mean, count = (
+            write_rows(table, values[None], number)
+            for table, values in zip((self.mean, self.count), row, strict=True)
+        )
+        return Log(names=self.names, mean=mean, count=count, diverged_at=diverged_at)
+
     def curves(self) -> dict[str, Float[Array, "rows"]]:
         """Each metric's means, NaN where a window saw none."""
         values = jnp.where(self.count > 0, self.mean, jnp.nan)
@@ -106,50 +121,77 @@ def begin(agent: Agent, task: Task, key: Key, log_points: int) -> Run:
     state, task = initial_state(agent, task, key), task_of_run(task, key)
     zero = jnp.zeros((), jnp.int32)
     with fast_paths():
-        names = tuple(_iterate.eval_shape(agent, task, state, key, Clock(zero, zero, zero))[1])
+        clock, rhythm = Clock(zero, zero, zero), agent._rhythm()
+        if rhythm and traced_for().waits_for_host:  # as the first iteration will be traced
+            clock = tell(clock, rhythm, rhythm.beat(0))
+        names = tuple(_iterate.eval_shape(agent, task, state, key, clock)[1])
     empty = jnp.zeros((log_points, len(names)))
     return Run(state, Log(names=names, mean=empty, count=empty, diverged_at=zero - 1))
+
+
+class _Going(NamedTuple):
+    """What passes from one iteration to the next."""
+
+    state: State
+    row: Row
+    diverged_at: Int[Array, ""]
+
+
+def _iteration_of(
+    agent: Agent, task: Task, key: Key, names: tuple[str, ...], budget: Budget
+) -> Callable[..., _Going]:
+    task, key = task_of_run(task, key), jax.random.fold_in(key, _STEP)
+
+    def iterate(iteration: Int[Array, ""], going: _Going, beat: Beat | None = None) -> _Going:
+        clock = tell(Clock(iteration, budget.iterations, budget.padding), agent._rhythm(), beat)
+        state, metrics = _iterate(agent, task, going.state, key, clock)
+        row = going.row.add([metrics[name] for name in names])
+        diverges = (going.diverged_at < 0) & ~jnp.isfinite(row.mean).all()
+        return _Going(state, row, jnp.where(diverges, iteration, going.diverged_at))
+
+    return iterate
 
 
 def advance(
     agent: Agent, task: Task, key: Key, run: Run, budget: Budget, start: Any, stop: Any
 ) -> Run:
     """Take iterations `start` to `stop - 1`. The bounds may be traced, but not batched."""
-    task, key = task_of_run(task, key), jax.random.fold_in(key, _STEP)
-    iterations, padding, window, start, stop = (
-        jnp.asarray(x, jnp.int32) for x in (*budget, start, stop)
-    )
-
-    names = run.log.names
-
-    def iterate(
-        iteration: Int[Array, ""], carry: tuple[State, Row, Array]
-    ) -> tuple[State, Row, Array]:
-        state, row, diverged_at = carry
-        state, metrics = _iterate(agent, task, state, key, Clock(iteration, iterations, padding))
-        row = row.add([metrics[name] for name in names])
-        diverges = (diverged_at < 0) & ~jnp.isfinite(row.mean).all()
-        return state, row, jnp.where(diverges, iteration, diverged_at)
+    budget, start, stop = _as_int32((budget, start, stop))
+    iterate, window = _iteration_of(agent, task, key, run.log.names, budget), budget.window
 
     def fill_row(number: Int[Array, ""], carry: tuple[Run, Row]) -> tuple[Run, Row]:
-        """The log is only written here, never read, so XLA updates it in place."""
         (state, log), row = carry
         first = jnp.maximum(number * window, start)
         last = first + jnp.minimum(window - first % window, stop - first)
-        state, row, diverged_at = jax.lax.fori_loop(
-            first, last, iterate, (state, row, log.diverged_at)
-        )
-        mean, count = (
-            jax.lax.dynamic_update_index_in_dim(table, values, number, 0)
-            for table, values in zip((log.mean, log.count), row, strict=True)
-        )
-        log = Log(names=names, mean=mean, count=count, diverged_at=diverged_at)
-        return Run(state, log), jax.tree.map(jnp.zeros_like, row)
+        going = jax.lax.fori_loop(first, last, iterate, _Going(state, row, log.diverged_at))
+        log = log.with_row(number, going.row, going.diverged_at)
+        return Run(going.state, log), jax.tree.map(jnp.zeros_like, row)
 
-    begun = Row(run.log.mean[start // window], run.log.count[start // window])
     rows = start // window, (stop - 1) // window + 1
     with fast_paths():
-        return jax.lax.fori_loop(*rows, fill_row, (run, begun))[0]
+        return jax.lax.fori_loop(*rows, fill_row, (run, run.log.row(start // window)))[0]
+
+
+def advance_by(
+    agent: Agent, task: Task, key: Key, run: Run, budget: Budget, start: Any, stride: Stride
+) -> Run:
+    """`advance` for one stride, in loops of known length. Each iteration writes its row."""
+    budget, start = _as_int32((budget, start))
+    iterate, window = _iteration_of(agent, task, key, run.log.names, budget), budget.window
+
+    def trip(i: Int[Array, ""], carry: tuple[Run, Row], beat: Beat | None) -> tuple[Run, Row]:
+        ((state, log), row), iteration = carry, start + i
+        row = jax.tree.map(lambda x: jnp.where(iteration % window == 0, 0, x), row)
+        going = iterate(iteration, _Going(state, row, log.diverged_at), beat)
+        log = log.with_row(iteration // window, going.row, going.diverged_at)
+        return Run(going.state, log), going.row
+
+    with fast_paths():
+        return repeat(trip, (run, run.log.row(start // window)), stride)[0]
+
+
+def _as_int32(numbers: Any) -> Any:
+    return jax.tree.map(lambda x: jnp.asarray(x, jnp.int32), numbers)
 
 
 def evaluate_policy(

@@ -11,8 +11,9 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxrl_course.agents.agent import Agent, State
-from jaxrl_course.backends.hardware import device_memory
+from jaxrl_course.backends.hardware import Hardware, device_memory
 from jaxrl_course.backends.hosts import agree
+from jaxrl_course.backends.strategy import for_any_device
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.settings import NON_NEGATIVE, POSITIVE, checked
 from jaxrl_course.core.types import Key
@@ -24,6 +25,7 @@ from jaxrl_course.experiment.layout import spreads_lanes
 from jaxrl_course.experiment.outcome import LOG_MEAN
 from jaxrl_course.experiment.result import Result
 from jaxrl_course.experiment.stored import as_it_began, claim, stored_experiment, stored_outcome
+from jaxrl_course.experiment.strides import Pace
 from jaxrl_course.networks.policy import typed_key
 from jaxrl_course.rollout.lanes import NO_VALID_ACTION
 from jaxrl_course.storage.folder import Folder
@@ -49,8 +51,16 @@ def train(
         experiment.budget(0),
     )
     ends = budget.row_ends(budget.iterations)
-    run = loop.begin(agent, task, key, len(ends))
-    state, log = loop.advance(agent, task, key, run, budget, 0, budget.iterations)
+    parts = Pace.of(agent, task).whole(budget.iterations)
+
+    def to_the_end(run: loop.Run) -> loop.Run:
+        if not Hardware.current().waits_for_host:
+            return loop.advance(agent, task, key, run, budget, 0, budget.iterations)
+        for start, stride in parts:
+            run = loop.advance_by(agent, task, key, run, budget, start, stride)
+        return run
+
+    state, log = for_any_device(to_the_end, loop.begin(agent, task, key, len(ends)))
     step = jnp.asarray(ends * float(experiment.steps_per_iteration(0)))
     return state, {"step": step, **log.curves()}
 

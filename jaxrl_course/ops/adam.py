@@ -1,10 +1,12 @@
 """Adam, and clipping by the global norm, where every number may be traced."""
 
-from typing import Any, cast
+from typing import Any
 
 import jax
 import optax
+from jaxtyping import Array
 
+from jaxrl_course.backends.kernels import norm
 from jaxrl_course.backends.training import adam_step
 from jaxrl_course.core.types import Scalar, Tree
 
@@ -17,7 +19,7 @@ def init(params: Tree) -> Tree:
 
 
 def clip(gradient: Tree, max_norm: Scalar) -> Tree:
-    scale = jax.numpy.minimum(1.0, max_norm / (optax.tree.norm(gradient) + 1e-12))
+    scale = jax.numpy.minimum(1.0, max_norm / (norm(gradient) + 1e-12))
     return optax.tree.scale(scale, gradient)
 
 
@@ -35,6 +37,14 @@ def _step(
     params: Tree, mu: Tree, nu: Tree, gradient: Tree, count: Any, size: Any, max_norm: Any = None
 ) -> tuple[Tree, Tree, Tree]:
     gradient = gradient if max_norm is None else clip(gradient, max_norm)
-    direction, state = _ADAM.update(gradient, optax.ScaleByAdamState(count, mu, nu))
-    after = cast(optax.ScaleByAdamState, state)
-    return optax.tree.add_scale(params, -size, direction), after.mu, after.nu
+    first, second, epsilon = _CONSTANTS
+    mu = optax.tree.update_moment(gradient, mu, first, 1)
+    nu = optax.tree.update_moment_per_elem_norm(gradient, nu, second, 2)
+    # Both moments start at 0, so they hold only this share of their true size.
+    share = 1 - jax.numpy.array([first, second]) ** optax.safe_increment(count)
+
+    def move(x: Array, mean: Array, square: Array) -> Array:
+        direction = mean / share[0] / (jax.numpy.sqrt(square / share[1]) + epsilon)
+        return (x - size * direction).astype(x.dtype)
+
+    return jax.tree.map(move, params, mu, nu), mu, nu

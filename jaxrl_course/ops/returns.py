@@ -7,10 +7,10 @@ terminated, so a time limit still bootstraps. `done` marks either end, and stops
 from typing import Any
 
 import chex
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from jaxrl_course.backends.loops import scan
 from jaxrl_course.core.types import Scalar, Transition
 
 
@@ -29,7 +29,7 @@ def discounted_sum(
         now = step[0] + step[1] * later
         return now, now
 
-    return jax.lax.scan(back, jnp.zeros_like(x[0]), (x, decay), reverse=True)[1]
+    return scan(back, jnp.zeros_like(x[0]), (x, decay), len(x), reverse=True)[1]
 
 
 def episode_returns(

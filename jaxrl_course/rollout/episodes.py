@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxrl_course.backends.loops import branch, until_idle
 from jaxrl_course.core.trees import take
 from jaxrl_course.core.types import Key, Mean, Transition, Tree
 from jaxrl_course.envs.task import Task
@@ -22,7 +23,7 @@ class Episodes(NamedTuple):
     steps: Any  # if recorded, a Transition over (time, episode), zero after each end
     finished_at: Int[Array, "E"]  # the tick on which each episode ended
     busy: Int[Array, "B"]  # the useful steps of each lane
-    ticks: Int[Array, ""]  # the steps that every lane executed
+    ticks: Int[Array, ""]  # the steps that every lane took until the last episode ended
 
     @property
     def valid(self) -> Bool[Array, "T E"]:
@@ -105,11 +106,13 @@ def play(
         if record:
             where = loop.lanes.time, jnp.where(loop.active, loop.index, count)
             steps = jax.tree.map(lambda a, x: a.at[where].set(x, mode="drop"), steps, transition)
-        results = Episodes(totals, steps, finished_at, busy + loop.active, ticks + 1)
+        ticks += loop.active.any()
+        results = Episodes(totals, steps, finished_at, busy + loop.active, ticks)
         loop = _Loop(after, loop.index, loop.active & ~transition.done, loop.dealt, None)
         if count > width:
             free = ~loop.active.any() if barrier else ~loop.active.all()
-            loop = jax.lax.cond(free & (loop.dealt < count), deal, lambda loop: loop, loop)
+            idle = loop
+            loop = branch(free & (loop.dealt < count), lambda: deal(idle), lambda: idle)
         return loop._replace(results=results)
 
     zero, index = jnp.zeros((), jnp.int32), jnp.arange(width, dtype=jnp.int32)
@@ -120,7 +123,9 @@ def play(
         shape, transition = (task.max_steps_in_episode, count), jax.eval_shape(step, loop)[1]
         steps = jax.tree.map(lambda x: jnp.zeros(shape + x.shape[1:], x.dtype), transition)
         loop = loop._replace(results=results._replace(steps=steps))
-    return jax.lax.while_loop(lambda loop: loop.active.any(), tick, loop).results
+    # A tick with no active lane changes no result.
+    longest = task.max_steps_in_episode
+    return until_idle(lambda loop: loop.active.any(), tick, loop, longest).results
 
 
 def play_new(

@@ -6,6 +6,7 @@ import jax
 from jaxtyping import Array
 
 from jaxrl_course.backends.kernels import pack
+from jaxrl_course.backends.loops import scan
 from jaxrl_course.backends.random import permutations
 from jaxrl_course.backends.sharding import spread
 from jaxrl_course.core.errors import InputError
@@ -46,7 +47,7 @@ def scan_minibatches(
         arrays, apart = jax.tree.map(lambda x: x.at[index].get(mode="promise_in_bounds"), rows)
         return update(carry, unpack(arrays)._replace(**apart) if apart else unpack(arrays))
 
-    return jax.lax.scan(step, carry, order)
+    return scan(step, carry, order, len(order))
 
 
 def check_minibatches(lanes: int, length: int, minibatches: int, keep_sequences: bool) -> None:

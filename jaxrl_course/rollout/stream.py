@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxrl_course.backends.kernels import scan
+from jaxrl_course.backends.loops import scan
 from jaxrl_course.backends.random import fan_out
 from jaxrl_course.backends.sharding import spread
 from jaxrl_course.core.trees import cast_like

@@ -21,8 +21,9 @@ class Migration(NamedTuple):
     """From one format version to the next. Leaves move first, and are converted after."""
 
     classes: Mapping[str, str] = {}  # old name -> new name
-    # (the agent's class or a base, by today's name; a path) -> the new path of all that is under it
-    leaves: Mapping[tuple[str, str], str] = {}
+    # (the agent's class or a base, by today's name; a path) -> the new path of all that is under
+    # it, or None for what is no longer kept
+    leaves: Mapping[tuple[str, str], str | None] = {}
     # a setting that agents have gained -> its stored form when it changes nothing
     settings: Mapping[str, Any] = {}
     # Each returns the arrays to add or replace. The first axis of every array is over runs.
@@ -72,7 +73,7 @@ MIGRATIONS: dict[int, Migration] = {
             ("GradientBandit", "state.target"): "state.extra.mean_reward",
             ("MonteCarlo", "state.extra"): "state.extra.visits",
             ("IMPALA", "state.extra"): "state.extra.actors",
-            ("TD3", "state.extra"): "state.extra.since_actor",
+            ("TD3", "state.extra"): None,  # a count of updates, which the iteration gives
             **{(x, "state.target"): "state.target.critics" for x in ("SAC", "CQL", "IQL")},
             **{(x, "state.replay"): "state.data" for x in ("CQL", "IQL", "DPO")},
         },
@@ -114,12 +115,12 @@ def upgrade_arrays(arrays: Arrays, version: int, agent: Node, task: Task) -> Arr
     """A checkpoint of format `version`, as today's code would have written it."""
     for migration in (MIGRATIONS[step] for step in range(version, FORMAT_VERSION)):
         moved = {
-            name: new + name.removeprefix(old)
+            name: new and new + name.removeprefix(old)
             for (kind, old), new in migration.leaves.items()
             if kind in _kinds(agent)
             for name in checkpoint.under(old, arrays)
         }
-        arrays = {moved.get(name, name): x for name, x in arrays.items()}
+        arrays = {path: x for name, x in arrays.items() if (path := moved.get(name, name))}
         for convert in migration.conversions:
             arrays |= convert(arrays, agent, task)
     return arrays

@@ -1,18 +1,25 @@
 """Every registered agent: the probes with their time limit, a sweep, and an exact resume."""
 
-import functools
-
 import jax
 import numpy as np
 import pytest
-from helpers import ACTION, KEY, Probes, assert_identical, interrupted, quiet, random_policy
+from helpers import (
+    ACTION,
+    KEY,
+    Probes,
+    assert_identical,
+    equations,
+    interrupted,
+    quiet,
+    random_policy,
+)
 
 import jaxrl_course as rl
 from jaxrl_course.agents.critics import critics_of
 from jaxrl_course.agents.tabular.bandits import BanditAgent
 from jaxrl_course.agents.tabular.table import TabularAgent
+from jaxrl_course.backends.hardware import ACCELERATOR
 from jaxrl_course.catalog import registry
-from jaxrl_course.experiment import loop
 
 # These are tied to one task, or blind to observations, so the probes do not apply.
 OWN_TASK = {
@@ -147,17 +154,17 @@ def test_contract(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", [*registry.AGENTS, "ppo:image"])
-def test_the_training_step_lowers_for_accelerators_with_no_host_callback(name):
+def test_training_lowers_for_accelerators_and_never_waits_for_the_host(name):
     agent, task, _ = case(name)
     task = rl.make("Breakout-MinAtar") if name == "ppo:image" else task
-    keys = jax.random.split(KEY, 2)
-    run = jax.eval_shape(jax.vmap(lambda key: loop.begin(agent, task, key, 2)), keys)
-    advance = functools.partial(
-        loop.advance, agent, task, budget=loop.Budget(4, 0, 2), start=0, stop=4
-    )
-    text = jax.export.export(jax.jit(jax.vmap(advance)), platforms=["cuda", "tpu"])(
-        keys, run
-    ).mlir_module()
+    steps, keys = 200 * agent.steps_per_iteration(task), jax.random.split(KEY, 2)
+    train = jax.jit(jax.vmap(lambda key: rl.train(agent, task, key, steps)))
+    with ACCELERATOR.in_use():
+        traced = train.trace(keys)
+        text = traced.lower(lowering_platforms=("cuda", "tpu")).as_text()
+    waits = [x.primitive.name for x in equations(traced.jaxpr.jaxpr)]
+    whole_episodes = name in ("reinforce", "grpo", "monte-carlo")
+    assert (waits.count("while"), waits.count("cond")) == (2 * whole_episodes, 0)
     assert "stablehlo.while" in text
     assert not any(
         word in text

@@ -15,7 +15,9 @@ from hypothesis import strategies as st
 
 from jaxrl_course.backends import training
 from jaxrl_course.backends.cpu import library
+from jaxrl_course.backends.hardware import CPU
 from jaxrl_course.backends.layers import CONVOLUTION, DENSE, NORM, Layer
+from jaxrl_course.backends.strategy import fast_paths
 from jaxrl_course.ops import adam
 
 BUILDS = library.available()
@@ -46,7 +48,7 @@ def network(shape, plan, runs=(), seed=0):
 
 def compiled(build, function, *args):
     """`function` as `rl.run` would compile it, or with no build, as plain JAX."""
-    with training._kernel(build):
+    with CPU._replace(kernel=build).in_use(), fast_paths():
         return jax.jit(function).lower(*args).compile()
 
 
@@ -209,7 +211,7 @@ def test_other_transformations(name):
 
 @pytest.mark.parametrize("platform", ["cpu", "cuda", "tpu"])
 def test_an_exported_program_holds_no_call_of_ours(platform):
-    with training._kernel(BUILDS[-1]):
+    with CPU._replace(kernel=BUILDS[-1]).in_use(), fast_paths():
         exported = jax.export.export(jax.jit(after_a_step), platforms=[platform])(*SMALL)
         lowered = jax.jit(after_a_step).trace(*SMALL).lower(lowering_platforms=(platform,))
     assert "custom_call" not in exported.mlir_module()

@@ -13,6 +13,8 @@ from jaxrl_course.agents.neural import OnlineAgent, loss_and_metrics
 from jaxrl_course.agents.off_policy import updates
 from jaxrl_course.agents.off_policy.action_values import ActionValues, of_action
 from jaxrl_course.agents.off_policy.updates import RATE
+from jaxrl_course.agents.rhythm import Rhythm
+from jaxrl_course.backends.kernels import argmax
 from jaxrl_course.backends.random import fan_out
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.settings import (
@@ -156,7 +158,7 @@ class DQN(OnlineAgent):
         online, old = (self.values(task, x, state.normalizer) for x in (state.params, state.target))
         next_q, _ = online.read(steps.next_obs)
         next_target_q, atoms = old.read(steps.next_obs)
-        best = (next_q if self.double else next_target_q).argmax(-1)
+        best = argmax(next_q if self.double else next_target_q)
         next_atoms = jnp.where(steps.discount[:, None] > 0, of_action(atoms, best), 0.0)
         return Batch(
             **steps._replace(weight=weight)._asdict(),
@@ -215,6 +217,9 @@ class DQN(OnlineAgent):
 
     def steps_per_iteration(self, task: Task) -> int:
         return self.num_envs
+
+    def _rhythm(self) -> Rhythm:
+        return updates.rhythm(self)
 
     def validate(self) -> None:
         updates.validate_replay(self)

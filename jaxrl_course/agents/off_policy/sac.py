@@ -14,6 +14,7 @@ from jaxrl_course.agents.critics import critics_of, soft_policy
 from jaxrl_course.agents.neural import OnlineAgent, loss_and_metrics
 from jaxrl_course.agents.off_policy import updates
 from jaxrl_course.agents.off_policy.updates import RATE
+from jaxrl_course.agents.rhythm import Rhythm
 from jaxrl_course.backends.random import fan_out
 from jaxrl_course.core.settings import FRACTION, NAMES, NON_NEGATIVE, POSITIVE, UNIT, setting
 from jaxrl_course.core.types import Key, Metrics, Tree, action_mask
@@ -156,6 +157,9 @@ class SAC(OnlineAgent):
 
     def steps_per_iteration(self, task: Task) -> int:
         return self.num_envs
+
+    def _rhythm(self) -> Rhythm:
+        return updates.rhythm(self)
 
     def validate(self) -> None:
         updates.validate_replay(self)

@@ -8,13 +8,15 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array
 
-from jaxrl_course.agents.agent import Clock, State, with_extra
+from jaxrl_course.agents.agent import Clock, State
 from jaxrl_course.agents.checks import check_privileged
 from jaxrl_course.agents.critics import critics_of
 from jaxrl_course.agents.neural import OnlineAgent
 from jaxrl_course.agents.off_policy import updates
 from jaxrl_course.agents.off_policy.updates import RATE
+from jaxrl_course.agents.rhythm import Rhythm
 from jaxrl_course.backends import random
+from jaxrl_course.backends.loops import branch
 from jaxrl_course.backends.random import fan_out
 from jaxrl_course.core.settings import COUNT, FRACTION, NAMES, NON_NEGATIVE, POSITIVE, setting
 from jaxrl_course.core.types import Key, Metrics, Tree
@@ -54,13 +56,15 @@ class TD3(OnlineAgent):
         state, steps, metrics = self.collect(task, state, explorer, collect_key, 1)
         state = self.observe(state, steps)
         learn = functools.partial(self.learn, task, clock=clock)
-        state, learned = updates.store_and_update(self, learn, state, steps, learn_key, clock)
+        state, learned = updates.store_and_update(
+            self, learn, state, steps, learn_key, clock, delays=True
+        )
         return state, metrics | learned
 
     def learn(
-        self, task: Task, state: State, buffer: Replay, keys: Key, clock: Clock
+        self, task: Task, state: State, buffer: Replay, keys: Key, clock: Clock, delayed: Any
     ) -> tuple[State, Metrics]:
-        """Draw a batch and fit the critics. Every `policy_delay` times, move the rest too."""
+        """Draw a batch and fit the critics. If the `delayed` part is due, move the rest too."""
         batch = updates.read(self, state, buffer, buffer.draw_uniform(keys[0], self.batch_size))
 
         def act(params: Tree, obs: Tree) -> Array:
@@ -93,16 +97,14 @@ class TD3(OnlineAgent):
             online = {"actor": actor, "critics": critics}
             return actor, moments, optax.incremental_update(online, target, self.tau)
 
-        waiting = (state.extra["since_actor"] + 1) % self.policy_delay
         current = (state.params["actor"], state.optimizer["actor"], state.target)
-        actor, actor_moments, targets = jax.lax.cond(
-            waiting == 0, move_actor, lambda *x: x, *current
+        actor, actor_moments, targets = branch(
+            delayed, lambda: move_actor(*current), lambda: current
         )
         return state._replace(
             params={"actor": actor, "critics": critics},
             optimizer={"actor": actor_moments, "critics": critic_moments},
             target=targets,
-            extra={"since_actor": waiting},
         ), metrics
 
     def actor(self, task: Task, params: Tree, normalizer: Tree) -> Any:
@@ -123,11 +125,13 @@ class TD3(OnlineAgent):
         }
         moments = {name: self.optimizer_state(part) for name, part in params.items()}
         state = self.start(task, params, lane_key, optimizer=moments, target=params)
-        state = with_extra(state, since_actor=jnp.zeros((), jnp.int32))
         return updates.with_replay(self, task, state)
 
     def steps_per_iteration(self, task: Task) -> int:
         return self.num_envs
+
+    def _rhythm(self) -> Rhythm:
+        return updates.rhythm(self, self.policy_delay)
 
     def validate(self) -> None:
         updates.validate_replay(self)

@@ -1,5 +1,6 @@
 """What the methods with a replay buffer call: store a step, then take the updates that are due."""
 
+import functools
 import warnings
 from collections.abc import Callable
 from fractions import Fraction
@@ -11,6 +12,8 @@ from jaxtyping import Array, Bool, Int
 
 from jaxrl_course.agents.agent import Clock, State
 from jaxrl_course.agents.checks import check_bounded
+from jaxrl_course.agents.rhythm import Rhythm
+from jaxrl_course.backends.loops import Stride, repeat
 from jaxrl_course.backends.random import fan_out, nth
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.settings import Rule
@@ -26,12 +29,10 @@ _LONGEST_CYCLE = 10_000  # steps
 RATE = Rule(lambda x: 1 / _LONGEST_CYCLE <= x < 2**31, "at least 0.0001, and below 2**31")
 
 
-def updates_due(rate: float, iteration: Int[Array, ""]) -> Int[Array, ""] | int:
-    """How many updates follow this step, so that they average `rate`."""
-    fraction = Fraction(rate).limit_denominator(_LONGEST_CYCLE)
-    cycle = fraction.denominator
-    whole, rest = divmod(fraction.numerator, cycle)
-    return whole + ((iteration % cycle + 1) * rest % cycle < rest) if rest else whole
+def rhythm(agent: Any, delay: int = 1) -> Rhythm:
+    """Updates begin with the step that ends the warm-up, and average `updates_per_step`."""
+    rate = Fraction(agent.updates_per_step).limit_denominator(_LONGEST_CYCLE)
+    return Rhythm(max(0, _warmup_iterations(agent) - 1), rate, delay)
 
 
 def warming_up(agent: Any, clock: Clock) -> Bool[Array, ""]:
@@ -52,36 +53,45 @@ def _warmup_iterations(agent: Any) -> int:
 
 def store_and_update(
     agent: Any,
-    update: Callable[[State, Replay, Key], tuple[State, Metrics]],
+    update: Callable[..., tuple[State, Metrics]],
     state: State,
     steps: Transition,
     key: Key,
     clock: Clock,
+    delays: bool = False,
 ) -> tuple[State, Metrics]:
     """Add one step of every lane to the buffer, and call `update` as often as is due.
 
-    It is given the state, the buffer and two keys. Its metrics are averaged over the calls.
+    It is given the state, the buffer, two keys and, if it `delays` part of its work, whether that
+    part is due. Its metrics are averaged over the calls.
     """
     buffer = Replay.add(state.replay, take(steps, 0), clock.iteration)
     # The stored steps stay out of the loop's carry, so that they are never copied.
     state = state._replace(replay=buffer.storage._replace(arrays=None))
+    beat, delay = agent._rhythm().at(clock), agent._rhythm().delay
 
-    @jax.jit(inline=True)
-    def once(state: State, i: Int[Array, ""]) -> tuple[State, Metrics]:
-        after, metrics = update(state, buffer, fan_out(nth(key, i), (2,)))
+    @jax.jit(inline=True, static_argnames="due")
+    def once(state: State, i: Int[Array, ""], due: bool | None) -> tuple[State, Metrics]:
+        more = {"delayed": i % delay == beat.first_delayed if due is None else due}
+        after, metrics = update(state, buffer, fan_out(nth(key, i), (2,)), **more if delays else {})
         return cast_like(after, state), metrics
 
-    def repeat(i: Int[Array, ""], carry: tuple[State, Metrics]) -> tuple[State, Metrics]:
-        state, metrics = once(carry[0], i)
+    def trip(i: Int[Array, ""], carry: Tree, due: bool | None) -> Tree:
+        state, metrics = once(carry[0], i, due)
         return state, jax.tree.map(jnp.add, carry[1], metrics)
 
-    zero = jnp.zeros((), jnp.int32)
-    totals = jax.tree.map(lambda x: jnp.zeros((), x.dtype), once.eval_shape(state, zero)[1])
-    due = updates_due(agent.updates_per_step, clock.iteration)
-    updates = jnp.where(clock.iteration + 1 >= _warmup_iterations(agent), due, 0)
-    state, totals = jax.lax.fori_loop(zero, updates.astype(jnp.int32), repeat, (state, totals))
+    zero, known = jnp.zeros((), jnp.int32), isinstance(beat.updates, int)
+    usual = True if delay == 1 else False if known else None
+    totals = jax.tree.map(lambda x: jnp.zeros((), x.dtype), once.eval_shape(state, zero, usual)[1])
+    if known:
+        first = beat.first_delayed
+        cycle = (False, first), (True, 1), (False, delay - first - 1)
+        state, totals = repeat(trip, (state, totals), Stride(cycle, beat.updates), unroll=True)
+    else:
+        each = functools.partial(trip, due=usual)
+        state, totals = jax.lax.fori_loop(zero, beat.updates, each, (state, totals))
     state = state._replace(replay=state.replay._replace(arrays=buffer.storage.arrays))
-    return state, {name: Mean(total, updates) for name, total in totals.items()}
+    return state, {name: Mean(total, beat.updates) for name, total in totals.items()}
 
 
 def read(agent: Any, state: State, buffer: Replay, index: Int[Array, "N"]) -> Batch:

@@ -12,6 +12,7 @@ from jaxrl_course.agents.critics import Critics, critics_of, soft_policy
 from jaxrl_course.agents.neural import NeuralAgent
 from jaxrl_course.agents.offline import batches
 from jaxrl_course.backends import random
+from jaxrl_course.backends.loops import branch
 from jaxrl_course.core.settings import COUNT, FRACTION, NON_NEGATIVE, POSITIVE, UNIT, setting
 from jaxrl_course.core.types import Key, Metrics, Tree
 from jaxrl_course.envs.task import Task, actions_of
@@ -87,7 +88,7 @@ class CQL(NeuralAgent):
             return jnp.where(goes_on & jnp.logical_not(following.weight), logged, soft_value)
 
         all_own = jnp.asarray(data.from_policy)[index + 1].all()
-        return jax.lax.cond(all_own, lambda: soft_value, with_logged_values)
+        return branch(all_own, lambda: soft_value, with_logged_values)
 
     def rivals(
         self, task: Task, state: State, critics: Critics, batch: Batch, q: Array, key: Key

@@ -18,6 +18,7 @@ from jaxrl_course.agents.checks import (
 from jaxrl_course.agents.neural import OnlineAgent, loss_and_metrics
 from jaxrl_course.agents.on_policy import cost_limit, kl_penalty
 from jaxrl_course.agents.on_policy.actor_critic import ActorCritic, first_state
+from jaxrl_course.backends.loops import branch
 from jaxrl_course.core.settings import COUNT, NAMES, NON_NEGATIVE, POSITIVE, UNIT, setting
 from jaxrl_course.core.trees import take
 from jaxrl_course.core.types import Key, Mean, Metrics, Transition, Tree
@@ -182,7 +183,7 @@ class PPO(OnlineAgent):
             *after, metrics = self.descend(objective, params, moments, clock)
             if self.target_kl is not None:
                 going &= ~(metrics["approx_kl"] > self.target_kl)
-                after = jax.lax.cond(going, lambda: after, lambda: [params, moments])
+                after = branch(going, lambda: after, lambda: [params, moments])
             return (after, going), (metrics, going)
 
         first = ([state.params, state.optimizer], jnp.array(True))

@@ -12,6 +12,7 @@ from jaxrl_course.agents.agent import Clock, State
 from jaxrl_course.agents.checks import check_privileged
 from jaxrl_course.agents.neural import OnlineAgent
 from jaxrl_course.agents.on_policy.actor_critic import ActorCritic, first_state
+from jaxrl_course.backends.loops import bounded_while
 from jaxrl_course.core.settings import COUNT, NAMES, NON_NEGATIVE, POSITIVE, UNIT, setting
 from jaxrl_course.core.types import Key, Metrics, Transition, Tree
 from jaxrl_course.envs.joint_spaces import EVERY_SPACE
@@ -57,7 +58,8 @@ class TRPO(OnlineAgent):
         advantage = gae(reward, discount, steps.done, value, next_value, self.trace_lambda)
         metrics["explained_variance"] = explained_variance(value, value + advantage)
 
-        actor, improved = self.improve(task, state, steps, standardize(advantage))
+        with jax.default_matmul_precision("highest"):  # Conjugate gradients magnify rounding.
+            actor, improved = self.improve(task, state, steps, standardize(advantage))
         state, fitted = self.fit(task, state, (steps.obs, value + advantage), shuffle_key, clock)
         state = state._replace(params=state.params | {"actor": actor})
         return self.observe(state, steps), metrics | improved | fitted
@@ -66,22 +68,23 @@ class TRPO(OnlineAgent):
         self, task: Task, state: State, steps: Transition, advantage: Float[Array, "T B"]
     ) -> tuple[Tree, Metrics]:
         old, unravel = ravel_pytree(state.params["actor"])
-        head = self.policy(task, state).head
+        actor = self.policy(task, state)
+        head = actor.head
 
         def outputs(flat: Vector) -> Array:
-            params = state.params | {"actor": unravel(flat)}
-            return self.networks(task, params, state.normalizer).actor.outputs(steps.obs)[0]
+            network = actor.network.replace(params=unravel(flat), precision="highest")
+            return actor.replace(network=network).outputs(steps.obs)[0]
+
+        acted = outputs(old)  # `steps.output`, but exact
 
         def gain(output: Array) -> Array:
-            log_ratio = head.log_prob(output, steps.action) - head.log_prob(
-                steps.output, steps.action
-            )
+            log_ratio = head.log_prob(output, steps.action) - head.log_prob(acted, steps.action)
             return (
                 jnp.exp(log_ratio) * advantage + self.entropy_coef * head.entropy(output)
             ).mean()
 
         def kl(output: Array) -> Array:
-            return head.kl(steps.output, output).mean()
+            return head.kl(acted, output).mean()
 
         _, curvature = jax.linearize(jax.grad(lambda flat: kl(outputs(flat))), old)
         before, gradient = jax.value_and_grad(lambda flat: gain(outputs(flat)))(old)
@@ -97,10 +100,11 @@ class TRPO(OnlineAgent):
             accepted = (gain(output) > before) & (kl(output) <= self.target_kl)
             return tried + 1, accepted, candidate, kl(output)
 
-        _, accepted, candidate, moved = jax.lax.while_loop(
-            lambda search: (search[0] < self.line_search_steps) & ~search[1],
+        _, accepted, candidate, moved = bounded_while(
+            lambda search: ~search[1],
             attempt,
-            (0, jnp.array(False), old, jnp.zeros(())),
+            (jnp.int32(0), jnp.array(False), old, jnp.zeros(())),
+            self.line_search_steps,
         )
         return unravel(jnp.where(accepted, candidate, old)), {
             "kl": jnp.where(accepted, moved, 0.0),
@@ -154,4 +158,14 @@ class TRPO(OnlineAgent):
 
 def conjugate_gradient(product: Callable[[Vector], Vector], b: Vector, steps: int) -> Vector:
     """Solve product(x) = b approximately, for a positive definite matrix."""
-    return jax.scipy.sparse.linalg.cg(product, b, maxiter=steps, atol=1e-12)[0]
+
+    def improve(carry: tuple[Vector, Vector, Vector]) -> tuple[Vector, Vector, Vector]:
+        x, residual, direction = carry
+        bent, error = product(direction), residual @ residual
+        length = error / (direction @ bent)
+        x, residual = x + length * direction, residual - length * bent
+        return x, residual, residual + residual @ residual / error * direction
+
+    enough = jnp.maximum(1e-10 * (b @ b), 1e-24)
+    first = (jnp.zeros_like(b), b, b)
+    return bounded_while(lambda carry: carry[1] @ carry[1] > enough, improve, first, steps)[0]

@@ -30,4 +30,7 @@ def argmax(x: Float[Array, "*batch A"]) -> Int[Array, "*batch"]:
 
 def pick(values: Float[Array, "*batch A"], action: Array) -> Float[Array, "*batch"]:
     """values[action]. Its gradient is a select, where indexing would need a slow scatter."""
+    if values.shape[-1] <= _SHORT:
+        columns = (jnp.where(action == i, values[..., i], 0.0) for i in range(values.shape[-1]))
+        return functools.reduce(jnp.add, columns)
     return jnp.where(jnp.arange(values.shape[-1]) == action[..., None], values, 0.0).sum(-1)

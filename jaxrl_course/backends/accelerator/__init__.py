@@ -1,0 +1,1 @@
+"""The ways to fewer kernel launches on a GPU or TPU. Only `backends` imports from here."""
