@@ -6,6 +6,8 @@ from typing import Any
 
 import jax
 
+from jaxrl_course.backends.hardware import Hardware
+
 _LEVEL = "xla_backend_optimization_level"
 # Beside the kernel, only short sums are left, and XLA's library for them is slow to start.
 _NO_LIBRARY_SUMS = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_DOT"}
@@ -13,12 +15,16 @@ _NO_LIBRARY_SUMS = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE
 _OLDER_EMITTERS = {"xla_cpu_use_fusion_emitters": False}
 
 
-def compile_program(lowered: jax.stages.Lowered, *, brief: bool, native: bool) -> Any:
+def compile_program(
+    lowered: jax.stages.Lowered, *, platform: str, hardware: Hardware, brief: bool, native: bool
+) -> Any:
     """A `brief` program has little to do. In a `native` one, the kernel does most of the work.
 
     XLA's own code matters little in either, so it is optimised less.
     """
-    if jax.default_backend() != "cpu" or not (brief or native):
+    if hardware.command_buffers is not None:
+        return lowered.compile({"xla_gpu_enable_command_buffer": hardware.command_buffers})
+    if platform != "cpu" or not (brief or native):
         return lowered.compile()
     options: dict[str, Any] = dict(_NO_LIBRARY_SUMS) if native else {}
     chosen = _LEVEL in os.environ.get("XLA_FLAGS", "")

@@ -14,6 +14,7 @@ from jaxrl_course.backends import startup
 from jaxrl_course.backends.hardware import describe_devices
 from jaxrl_course.core.settings import POSITIVE, checked
 from jaxrl_course.experiment.layout import Layout
+from jaxrl_course.experiment.memory import peak_bytes
 from jaxrl_course.experiment.program import program_for
 from jaxrl_course.experiment.result import Result
 from jaxrl_course.experiment.running import run
@@ -55,20 +56,12 @@ def timed(function: Callable[[], Any]) -> tuple[float, Any]:
     return time.perf_counter() - began, result
 
 
-def program_mib(compiled: Any) -> float:
-    """XLA's peak for one call on one device: arguments, results and temporary arrays."""
-    use = compiled.memory_analysis()
-    held = use.argument_size_in_bytes + use.output_size_in_bytes - use.alias_size_in_bytes
-    return (held + use.temp_size_in_bytes) / 2**20
-
-
 def training_mib(result: Result) -> float:
     """The peak of the program that trained `result`, over all devices."""
     experiment = result._experiment
     runs = result._outcomes[0].runs
     layout = Layout.of(experiment, runs[0], len(runs))
-    program = program_for(experiment, runs[0], layout, layout.arguments(experiment, runs))
-    return program_mib(program.advance) * layout.mesh.size
+    return peak_bytes(program_for(experiment, runs[0], layout), layout) * layout.mesh.size / 2**20
 
 
 def time_training(repeats: int, *args: Any, **options: Any) -> tuple[Result, dict[str, float]]:

@@ -16,6 +16,7 @@ from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.settings import POSITIVE, checked
 from jaxrl_course.envs.spaces import Discrete
 from jaxrl_course.envs.task import Task, actions_of
+from jaxrl_course.experiment.memory import call_bytes
 from jaxrl_course.experiment.running import run
 from jaxrl_course.networks.inputs import Inputs
 from jaxrl_course.networks.policy import Policy
@@ -54,7 +55,7 @@ def _environment(task: Task, lanes: int, seconds: float, repeats: int) -> dict[s
     count = math.ceil(count * seconds / trial)
     times = [measure.timed(lambda: compiled(task, key, count))[0] for _ in range(repeats)]
     timing = {**measure.middle_and_spread(times), "compile_seconds": compile_seconds}
-    return {"steps": count * _FRAGMENT * lanes, **timing, "peak_mib": measure.program_mib(compiled)}
+    return {"steps": count * _FRAGMENT * lanes, **timing, "peak_mib": call_bytes(compiled) / 2**20}
 
 
 def _training(name: str, task: Task, lanes: int, seconds: float, repeats: int) -> dict[str, float]:

@@ -1,31 +1,36 @@
 """The host loop: it calls the compiled program in chunks, and does everything impure between."""
 
 import contextlib
+import functools
+import gc
 import shlex
 import signal
 import sys
 import time
+import warnings
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NoReturn
 
 import jax
 import numpy as np
-from tqdm.auto import tqdm
 
-from jaxrl_course.agents.agent import bulk_of, without_bulk
-from jaxrl_course.backends.hardware import describe_devices
+from jaxrl_course.agents.agent import without_bulk
+from jaxrl_course.backends.hardware import Hardware
 from jaxrl_course.backends.hosts import agree, to_host
-from jaxrl_course.experiment import loop
+from jaxrl_course.core.errors import InputError
+from jaxrl_course.experiment import loop, memory
 from jaxrl_course.experiment.definition import Experiment
+from jaxrl_course.experiment.keeper import Keeper
 from jaxrl_course.experiment.layout import Arguments, Layout
-from jaxrl_course.experiment.outcome import EVALUATION, Outcome, log_arrays
+from jaxrl_course.experiment.outcome import Outcome
 from jaxrl_course.experiment.program import Program, program_for
+from jaxrl_course.experiment.reporter import Reporter
 from jaxrl_course.experiment.result import Result
 from jaxrl_course.experiment.stopping import Stop
 from jaxrl_course.experiment.stored import stored_outcome
-from jaxrl_course.rollout.lanes import RETURN
 from jaxrl_course.storage import checkpoint
-from jaxrl_course.storage.folder import METRICS, RUNS, Folder
+from jaxrl_course.storage.folder import Folder
 
 CHUNK_SECONDS = 1.0
 _WHERE_THE_RESULT_IS = (
@@ -40,67 +45,101 @@ class Driver:
         self,
         experiment: Experiment,
         waves: Sequence[Sequence[int]],
+        room: memory.Room,
         folder: Folder | None,
         checkpoint_seconds: float,
         callback: Callable[[Any], None] | None,
         progress: bool,
     ) -> None:
-        self.experiment, self.waves, self.folder = experiment, waves, folder
-        self.checkpoint_seconds, self.callback = checkpoint_seconds, callback
-        self.progress = progress and jax.process_index() == 0
-        self.outcomes: dict[int, Outcome] = {}
-        earlier = folder.manifest if folder else {}
-        self.seconds = {k: earlier.get(k, 0.0) for k in ("compile_seconds", "train_seconds")}
-        self.started = time.perf_counter() - earlier.get("duration_seconds", 0.0)
-        self.saved_at = self.published_at = time.perf_counter()
-        self.stop = Stop()
+        self.experiment, self.waves, self.room, self.folder = experiment, list(waves), room, folder
+        self.aim = min(CHUNK_SECONDS, checkpoint_seconds) if folder else CHUNK_SECONDS
+        self.stop, self.keeper = Stop(), Keeper(experiment, folder, checkpoint_seconds)
+        self.reporter = Reporter(
+            experiment, callback, self.stop, progress and not jax.process_index()
+        )
+        self.launcher = ThreadPoolExecutor(1)
         self.group_of = {run: i for i, runs in enumerate(experiment.groups) for run in runs}
-        self.chunks: dict[int, int] = {}  # the iterations in a chunk, for each group
+        # For each group of runs that share a program:
+        self.most = [len(runs) for runs in experiment.groups]  # runs in a wave, as far as is known
+        self.chunks = [1] * len(experiment.groups)  # iterations in a chunk
 
     def run(self) -> Result:
-        experiment = self.experiment
-        total = sum(self._work(runs, experiment.budget(runs[0]).iterations) for runs in self.waves)
-        if self.progress:
-            runs = f"{experiment.size:,} run{'s' * (experiment.size > 1)}"
-            what = f"{type(experiment.agent).__name__} on {experiment.task.name}"
-            print(f"{what}: {runs}, using {describe_devices()}", file=sys.stderr)
-        self.bar = tqdm(total=total, unit="step", unit_scale=True, disable=not self.progress)
         signals = (signal.SIGINT, signal.SIGTERM) if self.folder else ()
         try:
-            with self.bar, self.stop.holding(*signals):
-                finished = all(self._train_wave(number) for number in range(len(self.waves)))
-                result = self._publish("finished" if finished else "interrupted")
+            with self.reporter.bar, self.stop.holding(*signals), self.keeper.writer:
+                # A wave that is narrowed adds its other parts to the end of the list.
+                finished = all(self._train_wave(number) for number, _ in enumerate(self.waves))
+                result = self.keeper.publish("finished" if finished else "interrupted")
             if agree(self.stop.requested)[0]:
                 self._raise_stop()
         except BaseException as error:
-            if self.outcomes:
-                vars(error).setdefault("result", self._result())
+            if self.keeper.outcomes:
+                vars(error).setdefault("result", self.keeper.result())
                 error.add_note(_WHERE_THE_RESULT_IS)
             raise
+        finally:
+            self.launcher.shutdown(wait=False)
         return result
 
     def _train_wave(self, number: int) -> bool:
         """Returns False if it was stopped."""
+        while True:
+            try:
+                if (finished := self._try_wave(number)) is not None:
+                    return finished
+                continue
+            except Exception as error:
+                # Other hosts may be waiting inside the program, and could not be told.
+                if not memory.ran_out(error) or jax.process_count() > 1:
+                    raise
+                self._halve(self.waves[number], error)
+            gc.collect()  # An error and its frames hold each other, and the old wave's buffers.
+
+    def _halve(self, runs: Sequence[int], error: Exception) -> None:
+        self.keeper.wait()
+        group = self.group_of[runs[0]]
+        if (widest := min(self._widest(runs), self.most[group])) == 1:
+            settings = memory.work_settings(self.experiment.variant(runs[0]).agent)
+            raise InputError(f"One run ran out of memory. Lower {settings}.") from error
+        half = self.most[group] = (widest + 1) // 2
+        message = f"Ran out of memory with {widest} runs at once, and goes on with {half}."
+        warnings.warn(message, stacklevel=1)
+
+    def _widest(self, runs: Sequence[int]) -> int:
+        """All waves of a group are padded to one width, so that they share a program."""
+        group = self.group_of[runs[0]]
+        sizes = (len(wave) for wave in self.waves if self.group_of[wave[0]] == group)
+        return max((size for size in sizes if size <= self.most[group]), default=len(runs))
+
+    def _try_wave(self, number: int) -> bool | None:
+        """Returns False if it was stopped, and None if the wave is narrower now or must be."""
         experiment, runs = self.experiment, self.waves[number]
         saved = self.folder and stored_outcome(self.folder, number, experiment, with_replay=True)
-        done = saved[0].iteration if saved else 0
-        self.bar.update(self._work(runs, done))
+        done, group = saved[0].iteration if saved else 0, self.group_of[runs[0]]
+        self.reporter.move_to(runs, done)
         if saved:
-            self.outcomes[number] = saved[0]
+            self.keeper.outcomes[number] = saved[0]
         if done == experiment.budget(runs[0]).iterations:
             return True
         if agree(self.stop.requested)[0]:
             return False
+        if len(runs) > self.most[group]:
+            del saved
+            return self._narrow(number, memory.evenly(runs, self.most[group]))
 
-        group = self.group_of[runs[0]]
-        widest = max(len(wave) for wave in self.waves if self.group_of[wave[0]] == group)
+        widest = self._widest(runs)
         layout = Layout.of(experiment, runs[0], widest)
-        arguments = layout.arguments(experiment, runs)
-        self.bar.set_postfix_str("compiling")
+        self.reporter.bar.set_postfix_str("compiling")
         with self._timed("compile_seconds"):
-            program = program_for(experiment, runs[0], layout, arguments)
+            program = program_for(experiment, runs[0], layout)
         if agree(self.stop.requested)[0]:
             return False
+        agent = experiment.variant(runs[0]).agent
+        if (most := memory.most_runs(agent, program, layout, widest, self.room)) < widest:
+            self.most[group] = most
+            return None
+
+        arguments = layout.arguments(experiment, runs)
         with self._timed("train_seconds"):
             if saved:
                 run = layout.fill(self._restore(program, *saved))
@@ -108,42 +147,72 @@ class Driver:
                 run = jax.block_until_ready(program.begin(arguments, None))
         del saved
         with self.stop.holding_ctrl_c():
-            return self._advance(number, program, arguments, run, done)
+            return self._advance(number, program, layout, arguments, run, done)
+
+    def _narrow(self, number: int, parts: list[list[int]]) -> None:
+        """Replace a wave by its parts. In a folder, each goes on from the wave's checkpoint."""
+        if self.folder:
+            self.folder.narrow(number, parts)
+            agree(0)  # The other hosts wait until it is written.
+        self.waves[number], *rest = parts
+        self.waves += rest
+        if whole := self.keeper.outcomes.pop(number, None):
+            places = [number, *range(len(self.waves) - len(rest), len(self.waves))]
+            self.keeper.outcomes |= dict(zip(places, map(whole.part, parts), strict=True))
 
     def _advance(
-        self, number: int, program: Program, arguments: Arguments, run: loop.Run, done: int
+        self,
+        number: int,
+        program: Program,
+        layout: Layout,
+        arguments: Arguments,
+        run: loop.Run,
+        done: int,
     ) -> bool:
         """Train a wave in chunks from iteration `done`. Returns False if it was stopped."""
         runs = self.waves[number]
         budget, group = self.experiment.budget(runs[0]), self.group_of[runs[0]]
-        numbers = loop.Budget(*map(np.int32, budget))
+        # An accelerator trains the next chunk while the host reports the last. A CPU has no core
+        # to spare for that.
+        ahead, unreported = Hardware.current().waits_for_host, []
+        on_device = ahead and jax.process_count() == 1
+        on_device = on_device and memory.has_room_for_a_copy(program, layout, self.room)
+
+        def chunk(run: loop.Run, start: int) -> tuple[loop.Run, int, int]:
+            began, stop = time.perf_counter(), min(start + self.chunks[group], budget.iterations)
+            run, stop = program.advance(arguments, run, budget, start, stop)
+            jax.block_until_ready(run.log.mean)
+            return run, stop, self._next_chunk(stop - start, time.perf_counter() - began)
+
+        def report() -> None:
+            while unreported:
+                self.reporter.report(runs, *unreported.pop())
+
         while done < budget.iterations:
-            start, done = done, min(done + self.chunks.get(group, 1), budget.iterations)
             with self._timed("train_seconds"):
-                began = time.perf_counter()
-                run = program.advance(arguments, run, numbers, np.int32(start), np.int32(done))
-                jax.block_until_ready(run.log.mean)
-                chunk = self._next_chunk(done - start, time.perf_counter() - began)
-                self._report(runs, run.log, start, done)
-                self.chunks[group], due, stop = agree(chunk, self._due(), self.stop.requested)
-                if (due or stop) and done < budget.iterations:
-                    self._keep(number, run, done, {})
-                    if stop:
-                        return False
-        state = without_bulk(run.state)
-        scores = program.evaluate(arguments, state) if program.evaluate else {}
-        self._keep(number, run, done, scores)
+                train = functools.partial(chunk, run, done)
+                finish = self.launcher.submit(train).result if ahead else train
+                report()
+                run, done, size = finish()
+                unreported.append((to_host(run.log, len(runs)), done))
+                (due,) = agree(self.keeper.due())
+                if not ahead or due or done == budget.iterations:
+                    report()
+                self.chunks[group], stop = agree(size, self.stop.requested)
+                if stop and done < budget.iterations:
+                    report()
+                    self.keeper.keep(number, runs, run, done, {})
+                    del run  # A callback's exception keeps this frame, in a notebook for good.
+                    return False
+                if due and done < budget.iterations:
+                    self.keeper.keep_meanwhile(number, runs, run, done, on_device)
+        self.keeper.wait()  # Its copy of the buffers leaves the devices before the evaluation.
+        scores = program.evaluate(arguments, without_bulk(run.state)) if program.evaluate else {}
+        self.keeper.keep(number, runs, run, done, scores)
         return True
 
-    def _work(self, runs: Sequence[int], iterations: int) -> int:
-        return len(runs) * iterations * self.experiment.steps_per_iteration(runs[0])
-
     def _next_chunk(self, iterations: int, seconds: float) -> int:
-        aim = min(CHUNK_SECONDS, self.checkpoint_seconds) if self.folder else CHUNK_SECONDS
-        return int(np.clip(iterations * aim / seconds, 1, min(32 * iterations, 2**30)))
-
-    def _due(self) -> bool:
-        return bool(self.folder) and time.perf_counter() - self.saved_at >= self.checkpoint_seconds
+        return int(np.clip(iterations * self.aim / seconds, 1, min(32 * iterations, 2**30)))
 
     def _restore(self, program: Program, outcome: Outcome, replay: checkpoint.Arrays) -> loop.Run:
         def shape(x: Any) -> Any:
@@ -154,65 +223,11 @@ class Driver:
         state = checkpoint.unflatten(stored, template)["state"]
         return loop.Run(state, outcome.log(program.template.log.names))
 
-    def _report(self, runs: Sequence[int], log: loop.Log, start: int, done: int) -> None:
-        """Move the bar, and give the callback the windows that this chunk completed."""
-        log, budget = to_host(log, len(runs)), self.experiment.budget(runs[0])
-        self.bar.set_postfix_str("", refresh=False)
-        if RETURN in log.names:
-            column, rows = log.names.index(RETURN), (done - 1) // budget.window + 1
-            seen = np.flatnonzero(log.count[:, :rows, column].any(0))
-            if len(seen):
-                latest = log.mean[:, seen[-1], column][log.count[:, seen[-1], column] > 0]
-                self.bar.set_postfix_str(f"return {np.median(latest):.4g}", refresh=False)
-        self.bar.update(self._work(runs, done - start))
-        rows = slice(
-            start // budget.window, None if done == budget.iterations else done // budget.window
-        )
-        if self.callback and rows.start != rows.stop:
-            table = Outcome(self.experiment, runs, done, log_arrays(log)).curves(rows)
-            with self.stop.holding_errors():
-                self.callback(table)
-
-    def _keep(self, number: int, run: loop.Run, done: int, scores: dict[str, Any]) -> None:
-        """Bring a wave's state to the host and, with a folder, save it."""
-        runs = self.waves[number]
-        arrays = checkpoint.flatten({"state": without_bulk(run.state)})
-        arrays |= {EVALUATION + name: x for name, x in scores.items()}
-        arrays = to_host(arrays, len(runs)) | log_arrays(to_host(run.log, len(runs)))
-        self.outcomes[number] = Outcome(self.experiment, runs, done, arrays)
-        if self.folder is None:
-            return
-        replay = to_host(checkpoint.flatten({"state": bulk_of(run.state)}), len(runs))
-        self._note(self.folder, "running")  # First, so that no checkpoint lacks its times.
-        self.folder.save(number, done, arrays, replay)
-        if time.perf_counter() - self.published_at >= self.checkpoint_seconds:
-            self._publish("running")
-        self.saved_at = time.perf_counter()
-
-    def _result(self) -> Result:
-        outcomes = list(self.outcomes.values())
-        return Result(self.experiment, outcomes, jax.default_backend(), **self.seconds)
-
-    def _publish(self, status: str) -> Result:
-        """The result so far. With a folder, its tables and manifest are brought up to date."""
-        result = self._result()
-        if self.folder:
-            if self.outcomes:
-                self.folder.write_table(METRICS, result.curves)
-                self.folder.write_table(RUNS, result.runs)
-            self._note(self.folder, status)
-            self.published_at = time.perf_counter()
-        return result
-
-    def _note(self, folder: Folder, status: str) -> None:
-        duration = time.perf_counter() - self.started
-        folder.update(status=status, duration_seconds=duration, **self.seconds)
-
     @contextlib.contextmanager
     def _timed(self, name: str) -> Iterator[None]:
         began = time.perf_counter()
         yield
-        self.seconds[name] += time.perf_counter() - began
+        self.keeper.seconds[name] += time.perf_counter() - began
 
     def _raise_stop(self) -> NoReturn:
         if self.folder:

@@ -16,7 +16,7 @@ from jaxrl_course.backends.training import kernel_takes
 from jaxrl_course.core.trees import take
 from jaxrl_course.core.types import Tree
 from jaxrl_course.experiment.definition import Experiment
-from jaxrl_course.experiment.memory import work_bytes
+from jaxrl_course.experiment.sizes import size_setting, state_shapes, work_bytes
 from jaxrl_course.networks.modules import Torso
 
 RUN_AXIS = "runs"
@@ -29,6 +29,16 @@ class Arguments(NamedTuple):
     scalars: list[Any]  # None where the leaf is a table
     tables: list[Any]  # None where it is a scalar
 
+    @staticmethod
+    def of(experiment: Experiment, runs: Sequence[int]) -> "Arguments":
+        variant, inverse = np.unique(np.array(runs) // len(experiment.seeds), return_inverse=True)
+        leaves = [jax.tree.leaves(experiment.variants[i][1:]) for i in variant]
+        columns = list(zip(*leaves, strict=True))
+        scalars = [None if np.ndim(x[0]) else _canonical(x)[inverse] for x in columns]
+        tables = [_canonical(x[0]) if np.ndim(x[0]) else None for x in columns]
+        seeds = np.array([experiment.seed(run) for run in runs], np.uint32)
+        return Arguments(seeds, scalars, tables)
+
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
@@ -39,10 +49,10 @@ class Layout:
     block: int  # how many of a device's runs it trains together, under `vmap`
 
     @staticmethod
-    def of(experiment: Experiment, run: int, count: int) -> "Layout":
-        """The layout for waves of up to `count` runs like `run`."""
-        (_, agent, task), devices = experiment.variant(run), jax.devices()
-        if count == 1 and spreads_lanes(experiment, run):
+    def of(experiment: Experiment, run: int, count: int, devices: Any = None) -> "Layout":
+        """The layout for waves of up to `count` runs like `run`, on `devices` or else all."""
+        (_, agent, task), devices = experiment.variant(run), devices or jax.devices()
+        if count == 1 and spreads_lanes(experiment, run, len(devices)):
             return Layout(Mesh(np.array(devices), (LANE_AXIS,)), 1, 1)
         width = math.ceil(count / len(devices))
         if jax.process_count() == 1:
@@ -73,17 +83,27 @@ class Layout:
 
     def fill(self, tree: Tree) -> Tree:
         """Pad arrays over runs to every slot, by repeating the last run, and place them."""
-        padded = jax.tree.map(lambda x: x[np.minimum(np.arange(self.slots), len(x) - 1)], tree)
-        return _place(padded, self.per_run)
+
+        def padded(x: Any) -> Any:
+            return x if len(x) == self.slots else x[np.minimum(np.arange(self.slots), len(x) - 1)]
+
+        return jax.tree.map(lambda x: _place(padded(x), self.per_run), tree)
 
     def arguments(self, experiment: Experiment, runs: Sequence[int]) -> Arguments:
-        variant, inverse = np.unique(np.array(runs) // len(experiment.seeds), return_inverse=True)
-        leaves = [jax.tree.leaves(experiment.variants[i][1:]) for i in variant]
-        columns = list(zip(*leaves, strict=True))
-        scalars = [None if np.ndim(x[0]) else _canonical(x)[inverse] for x in columns]
-        tables = [_canonical(x[0]) if np.ndim(x[0]) else None for x in columns]
-        seeds = np.array([experiment.seed(run) for run in runs], np.uint32)
+        seeds, scalars, tables = Arguments.of(experiment, runs)
         return Arguments(self.fill(seeds), self.fill(scalars), _place(tables, self.shared))
+
+    def shapes(self, experiment: Experiment, run: int) -> Arguments:
+        """Those of `arguments` for runs like `run`, with nothing put on a device."""
+
+        def over_slots(x: Any) -> Any:
+            return jax.ShapeDtypeStruct((self.slots,), x.dtype, sharding=self.per_run)
+
+        seeds, scalars, tables = Arguments.of(experiment, [run])
+        tables = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=self.shared), tables
+        )
+        return Arguments(over_slots(seeds), jax.tree.map(over_slots, scalars), tables)
 
     def over_runs(self, function: Callable[..., Tree], structure: Any) -> Callable[..., Tree]:
         """Lift `function(agent, task, key, own, *common)` to `(Arguments, own, *common)`."""
@@ -121,12 +141,17 @@ class Layout:
         return lifted
 
 
-def spreads_lanes(experiment: Experiment, run: int) -> bool:
-    """Whether a run is large enough to use every device on its own."""
+def spreads_lanes(experiment: Experiment, run: int, devices: int | None = None) -> bool:
+    """Whether a run is large enough to use every device on its own.
+
+    Only a stream is spread. Whole episodes are dealt to lanes as they come free, so each device
+    would repeat all of the work.
+    """
     _, agent, task = experiment.variant(run)
-    lanes, threaded = getattr(agent, "num_envs", 1), is_native(agent) and task._cheap
-    steps = experiment.steps_per_iteration(run)
-    return Hardware.current().spreads(jax.device_count(), lanes, steps, threaded)
+    sizes = devices or jax.device_count(), size_setting(agent, "num_envs", 1)
+    threaded = is_native(agent) and task._cheap
+    large = Hardware.current().spreads(*sizes, experiment.steps_per_iteration(run), threaded)
+    return large and state_shapes(agent, task).lanes is not None
 
 
 def is_native(agent: Any) -> bool:

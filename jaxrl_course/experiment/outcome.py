@@ -13,6 +13,7 @@ from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.types import Tree
 from jaxrl_course.experiment import loop
 from jaxrl_course.experiment.definition import Experiment
+from jaxrl_course.experiment.sizes import state_shapes
 from jaxrl_course.storage import checkpoint
 from jaxrl_course.storage.checkpoint import Arrays
 
@@ -38,6 +39,12 @@ class Outcome:
 
     def named(self, prefix: str) -> Arrays:
         return {k.removeprefix(prefix): x for k, x in self.arrays.items() if k.startswith(prefix)}
+
+    def part(self, runs: Sequence[int]) -> "Outcome":
+        """For some of the runs, which lie together."""
+        first = list(self.runs).index(runs[0])
+        arrays = {name: x[first : first + len(runs)] for name, x in self.arrays.items()}
+        return Outcome(self.experiment, runs, self.iteration, arrays)
 
     @property
     def finished(self) -> bool:
@@ -118,5 +125,5 @@ class Outcome:
     @functools.cached_property
     def _template(self) -> Tree:
         _, agent, task = self.experiment.variant(self.runs[0])
-        state = jax.eval_shape(loop.initial_state, agent, task, jax.random.key(0))
+        state = state_shapes(agent, task)
         return without_bulk(state)

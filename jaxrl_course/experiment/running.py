@@ -1,5 +1,6 @@
 """The ways in: `train` is pure; `run`, `resume` and `load` work on the host."""
 
+import contextlib
 import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping
@@ -11,8 +12,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxrl_course.agents.agent import Agent, State
-from jaxrl_course.backends.hardware import Hardware, device_memory
-from jaxrl_course.backends.hosts import agree
+from jaxrl_course.backends.hardware import Hardware
 from jaxrl_course.backends.strategy import for_any_device
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.settings import NON_NEGATIVE, POSITIVE, checked
@@ -94,7 +94,8 @@ def run(
         checkpoint_seconds: Time between checkpoints, with a `directory`.
         callback: Called between chunks of training with the new rows of `Result.curves`.
         progress: Show the devices and a progress bar on standard error.
-        memory_limit: Bytes that training may use; by default most of what is free.
+        memory_limit: Bytes that training may use, on each accelerator or on all of a CPU.
+            By default, what is free.
 
     Ctrl-C, or an exception from `callback`, stops it after the runs are kept and, with a
     `directory`, saved. The exception's `result` is the partial `Result`.
@@ -106,20 +107,16 @@ def run(
     memory.check_count(experiment)
     experiment = experiment if folder is None else as_it_began(folder, experiment)
     experiment.check()
-    if memory_limit is None:  # The least that any host has, so that all make the same plan.
-        memory_limit = -agree(-(device_memory() >> 20))[0] << 20
-    waves = []
-    for runs in memory.plan(experiment, memory_limit):
+    room, waves = memory.Room.find(memory_limit, saves=folder is not None), []
+    for runs in memory.plan(experiment, room):
         alone = 2 * len(runs) <= jax.device_count() and spreads_lanes(experiment, runs[0])
         waves += [[run] for run in runs] if alone else [runs]
     for runs in experiment.groups:
         check_indices(experiment.variant(runs[0]).task)
-    if folder is None:
-        result = Driver(experiment, waves, None, checkpoint_seconds, callback, progress).run()
-    else:
-        with claim(folder, experiment, waves):
-            waves = folder.manifest["waves"]
-            result = Driver(experiment, waves, folder, checkpoint_seconds, callback, progress).run()
+    with claim(folder, experiment, waves) if folder else contextlib.nullcontext():
+        waves = folder.manifest["waves"] if folder else waves
+        driver = Driver(experiment, waves, room, folder, checkpoint_seconds, callback, progress)
+        result = driver.run()
     _warn_of_faults(result)
     return result
 

@@ -110,9 +110,14 @@ def claim(folder: Folder, experiment: Experiment, waves: Sequence[Sequence[int]]
         if folder.begun:
             _confirm(folder, identity)
             _split_mixed_waves(folder, experiment)
-        else:
-            folder.create(identity, arrays, waves)
-        yield
+            yield
+            return
+        folder.create(identity, arrays, waves)
+        try:
+            yield
+        except InputError:  # Found while compiling. The mended call must be able to use the folder.
+            folder.remove_if_untrained()
+            raise
 
 
 def _confirm(folder: Folder, identity: dict[str, Any]) -> None:

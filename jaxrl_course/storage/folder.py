@@ -4,6 +4,7 @@ import contextlib
 import datetime
 import json
 import os
+import shutil
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -77,7 +78,8 @@ class Folder:
         arrays = parts["run"] | parts.get("replay", {})
         version = int(arrays.pop(_VERSION, [1])[0])
         self._check_version(version)
-        return iteration, arrays, version
+        count = len(self.manifest["waves"][wave])  # Its runs come first in that of a wider wave.
+        return iteration, {name: x[:count] for name, x in arrays.items()}, version
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -135,6 +137,34 @@ class Folder:
         waves = self.manifest["waves"]
         self.update(waves=[*waves[:wave], parts[0], *waves[wave + 1 :], *parts[1:]])
 
+    def narrow(self, wave: int, parts: list[list[int]]) -> None:
+        """Replace a wave by `parts`, which are its runs in order and go on from its checkpoint.
+
+        The first keeps the wave's checkpoints. The others count only once the manifest lists them,
+        so a kill at any moment loses nothing.
+        """
+        waves = self.manifest["waves"]
+        if self.writes:
+            saved, first = checkpoint.restore(self.series(wave), ["run", "replay"]), len(parts[0])
+            for number, runs in enumerate(parts[1:], len(waves)):
+                shutil.rmtree(self.series(number), ignore_errors=True)  # left by such a kill
+                if saved:
+                    own = {
+                        k: _runs(x, slice(first, first + len(runs))) for k, x in saved[1].items()
+                    }
+                    checkpoint.save(self.series(number), saved[0], own)
+                first += len(runs)
+        self.manifest["waves"] = [*waves[:wave], parts[0], *waves[wave + 1 :], *parts[1:]]
+        if self.writes:
+            with self._explained():
+                self._write_manifest()
+
+    def remove_if_untrained(self) -> None:
+        """Undo `create`, unless there is a checkpoint."""
+        if self.writes and not (self.path / CHECKPOINTS).exists():
+            for name in (INPUTS, MANIFEST):
+                (self.path / name).unlink(missing_ok=True)
+
     def write_table(self, name: str, table: Any) -> None:
         if self.writes:
             with self._skipped_on(OSError, name):
@@ -161,6 +191,10 @@ class Folder:
                 f"Could not write in {self.path}: {error.strerror or error}. "
                 "Any earlier checkpoints are whole."
             ) from error
+
+
+def _runs(arrays: Arrays, chosen: slice) -> Arrays:
+    return {name: x if name == _VERSION else x[chosen] for name, x in arrays.items()}
 
 
 def _json(name: str, value: Any) -> str:

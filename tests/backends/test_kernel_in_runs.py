@@ -47,9 +47,7 @@ def test_a_run_uses_the_kernel_unless_it_is_off_and_learns_the_same(agent, monke
         assert note in describe_devices()
         experiment = experiment_of(agent)
         layout = Layout.of(experiment, 0, 1)
-        text = program_for(
-            experiment, 0, layout, layout.arguments(experiment, [0])
-        ).advance.as_text()
+        text = program_for(experiment, 0, layout).loops[None].as_text()
         assert all((f'"{name}"' in text) == (not setting) for name in library.HANDLERS)
         found.append(quiet(agent, TASK, 64, eval_episodes=0).state(0).params)
     assert_close(*found)

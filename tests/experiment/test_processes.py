@@ -155,10 +155,7 @@ def test_one_large_run_sums_gradients_across_devices():
         rl.PPO(hidden=(4,), num_envs=256 * jax.device_count()), "GridWorld-v0", 1, eval_episodes=0
     )._experiment
     layout = Layout.of(experiment, 0, 1)
-    assert (
-        "all-reduce"
-        in program_for(experiment, 0, layout, layout.arguments(experiment, [0])).advance.as_text()
-    )
+    assert "all-reduce" in program_for(experiment, 0, layout).loops[None].as_text()
 
 
 def test_a_loaded_policy_acts_the_same_in_a_new_process(tmp_path):

@@ -1,4 +1,4 @@
-"""Seeds, sweeps, waves, divergence and statistics."""
+"""Seeds, sweeps, divergence and statistics."""
 
 import jax
 import jax.numpy as jnp
@@ -7,8 +7,7 @@ import pytest
 from helpers import Counter, assert_identical, quiet
 
 import jaxrl_course as rl
-from jaxrl_course.bench.measure import training_mib
-from jaxrl_course.experiment import memory, program
+from jaxrl_course.experiment import program
 
 AGENT = rl.PPO(hidden=(8,), num_envs=8, rollout_length=16)
 TASK = rl.make("GridWorld-v0", slip=0.2)
@@ -94,38 +93,3 @@ def test_one_diverged_run_is_marked_and_spoils_no_other():
     assert "2 diverged" in result.plot().axes[0].get_legend().get_texts()[1].get_text()
     assert "first_diverged_at_step" in result._repr_html_()
     assert rl.plotting.sweep_heatmap(result).axes[0].texts[1].get_text() == "2 diverged"
-
-
-def test_runs_that_do_not_fit_together_go_in_waves(tmp_path):
-    agent, options = rl.QLearning(), {"eval_episodes": 2}
-    whole = quiet(agent, TASK, 500, 7, **options)
-    limit = 3 * memory.estimate(whole._experiment, 0).total
-    waved = quiet(agent, TASK, 500, 7, memory_limit=limit, directory=tmp_path, **options)
-    assert len(list((tmp_path / "checkpoints").iterdir())) >= 3
-    for run in range(7):
-        np.testing.assert_allclose(waved.state(run).params, whole.state(run).params, atol=1e-5)
-    assert_identical(waved, rl.load(tmp_path))
-
-
-@pytest.mark.parametrize(
-    ("agent", "seeds", "message"),
-    [
-        (rl.DQN(buffer_size=2**30), 1, r"needs about 32\.0 GiB.*Lower buffer_size"),
-        (rl.DQN(buffer_size=10**11), 1, "buffer_size"),
-        (rl.PPO(num_envs=10**9), 1, "Lower num_envs"),
-        (rl.PPO(hidden=(10**5, 10**5), num_envs=1), 1, "Lower hidden"),
-        (rl.PPO(), 10**9, "GiB.*Lower seeds"),
-    ],
-)
-def test_what_cannot_fit_is_refused(agent, seeds, message):
-    with pytest.raises(ValueError, match=message):
-        quiet(agent, TASK, 1000, seeds, memory_limit=2**30)
-
-
-@pytest.mark.parametrize("agent", [rl.PPO(num_envs=510), rl.DQN(buffer_size=2**20)])
-@pytest.mark.parametrize("kernel", ["", "off"])
-def test_the_estimate_is_near_what_the_compiler_allocates(agent, kernel, monkeypatch):
-    monkeypatch.setenv("JAXRL_KERNEL", kernel)
-    result = quiet(agent, TASK, 1, eval_episodes=0)
-    real = training_mib(result) * 2**20
-    assert 0.8 * real < memory.estimate(result._experiment, 0).total < 5 * real

@@ -1,0 +1,239 @@
+"""What an accelerator would do, done on a CPU and held to the CPU's own way."""
+
+import functools
+import itertools
+import math
+import threading
+from fractions import Fraction
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import (
+    KEY,
+    Counter,
+    Probes,
+    assert_identical,
+    equations,
+    interrupted,
+    quiet,
+    random_policy,
+)
+from hypothesis import given
+from hypothesis import strategies as st
+
+import jaxrl_course as rl
+from jaxrl_course.agents.rhythm import Rhythm
+from jaxrl_course.backends import random
+from jaxrl_course.backends.accelerator.records import side_by_side
+from jaxrl_course.backends.accelerator.thin_products import thin_product
+from jaxrl_course.backends.hardware import ACCELERATOR, CPU, STRATEGY
+from jaxrl_course.backends.kernels import write_rows
+from jaxrl_course.experiment import program
+from jaxrl_course.experiment.definition import Experiment
+from jaxrl_course.experiment.layout import spreads_lanes
+from jaxrl_course.experiment.strides import Pace
+
+SMALL = {"hidden": (8,), "num_envs": 4}
+REPLAY = {**SMALL, "warmup_steps": 12, "batch_size": 32, "buffer_size": 64}
+rhythms = st.builds(
+    Rhythm,
+    st.integers(0, 9),
+    st.builds(Fraction, st.integers(1, 12), st.integers(1, 12)),
+    st.integers(1, 5),
+)
+
+
+def counted_by_hand(rhythm, iterations):
+    """For each iteration, whether each of its updates is a delayed one."""
+    taken = itertools.count(1)
+    for i in range(iterations):
+        due = math.floor((i + 1) * rhythm.rate) - math.floor(i * rhythm.rate)
+        yield [next(taken) % rhythm.delay == 0 for _ in range(due * (i >= rhythm.lead_in))]
+
+
+def spelled_out(beat, rhythm):
+    return [i % rhythm.delay == beat.first_delayed for i in range(beat.updates)]
+
+
+def beats_of(stride):
+    cycle = itertools.cycle(beat for beat, in_a_row in stride.cycle for _ in range(in_a_row))
+    return itertools.islice(cycle, stride.trips)
+
+
+@given(rhythms)
+def test_the_device_counts_updates_as_the_host_does(rhythm):
+    found = zip(*np.asarray(rhythm.beat(jnp.arange(80))).tolist(), strict=True)
+    assert list(found) == [rhythm.beat(i) for i in range(80)]
+    assert [spelled_out(rhythm.beat(i), rhythm) for i in range(80)] == list(
+        counted_by_hand(rhythm, 80)
+    )
+
+
+@given(rhythms, st.integers(1, 20), st.integers(1, 150), st.integers(1, 40))
+def test_strides_cover_a_run_in_the_same_way_whatever_the_chunks(rhythm, wanted, total, chunk):
+    pace, cuts, done = Pace(rhythm, wanted), [], 0
+    while done < total:
+        cuts += pace.cut(done, min(done + chunk, total), total)
+        done = cuts[-1][0] + cuts[-1][1].trips
+    assert cuts == list(pace.cut(0, total, total))
+    assert {stride for _, stride in cuts} <= set(pace.strides())
+    right = list(counted_by_hand(rhythm, total))
+    for parts in (cuts, pace.whole(total)):
+        beats = [beat for _, stride in parts for beat in beats_of(stride)]
+        assert [spelled_out(x or rhythm.beat(i), rhythm) for i, x in enumerate(beats)] == right
+
+
+@pytest.mark.parametrize(
+    ("agent", "task", "iterations"),
+    [
+        (rl.PPO(**SMALL, rollout_length=16, minibatches=2, target_kl=1e-4), Probes(), 3),
+        (rl.TRPO(**SMALL, rollout_length=16, epochs=1, conjugate_gradient_steps=3), Probes(), 2),
+        (rl.TD3(**REPLAY, updates_per_step=1.5), Probes(continuous=True), 11),
+        (rl.SAC(**REPLAY, updates_per_step=2), Probes(continuous=True), 6),
+        (rl.REINFORCE(**SMALL, episodes=6), rl.make("GridWorld-v0", max_steps_in_episode=21), 2),
+    ],
+    ids=lambda x: type(x).__name__,
+)
+def test_both_strategies_learn_the_same(agent, task, iterations):
+    found, steps = [], iterations * agent.steps_per_iteration(task)
+    for hardware in (CPU._replace(kernel="off"), ACCELERATOR):
+        with hardware.in_use():
+            train = jax.vmap(lambda key: rl.train(agent, task, key, steps, log_points=4))
+            found.append(jax.jit(train)(jax.random.split(KEY, 2)))
+    for a, b in zip(*map(jax.tree.leaves, found), strict=True):
+        if a.dtype == np.float32:
+            np.testing.assert_allclose(a, b, atol=2e-4, rtol=1e-3)
+
+
+def test_a_run_in_strides_resumes_exactly_and_compiles_once(tmp_path, monkeypatch):
+    call = rl.DQN(**REPLAY, updates_per_step=0.25), "GridWorld-v0", 4 * 333, 3
+    usual = quiet(*call, eval_episodes=0)
+    monkeypatch.setenv(STRATEGY, "Accelerator")
+    unbroken, compiled = quiet(*call, eval_episodes=0), program._compile.cache_info().misses
+    np.testing.assert_allclose(unbroken.curves, usual.curves, atol=1e-3)
+
+    interrupted(*call, eval_episodes=0, directory=tmp_path, checkpoint_seconds=0)
+    assert not rl.load(tmp_path).finished
+    assert_identical(rl.resume(tmp_path, progress=False), unbroken)
+    assert quiet(call[0].replace(gamma=0.5), call[1], 20, 3, eval_episodes=0).steps == 20
+    assert program._compile.cache_info().misses == compiled
+
+
+def test_the_next_chunk_runs_while_the_last_is_reported(monkeypatch):
+    monkeypatch.setenv(STRATEGY, "accelerator")
+    advance, started, rows = program.Program.advance, threading.Condition(), []
+    starts = [0]
+
+    def watched(self, arguments, run, budget, start, stop):
+        with started:
+            starts.append(start)
+            started.notify()
+        return advance(self, arguments, run, budget, start, stop)
+
+    def callback(table):
+        rows.append(table)
+        if (step := table["step"].max()) < 5000:
+            with started:
+                assert started.wait_for(lambda: starts[-1] >= step, 60)
+
+    monkeypatch.setattr(program.Program, "advance", watched)
+    result = quiet(rl.QLearning(), "GridWorld-v0", 5000, 2, callback=callback, eval_episodes=0)
+    assert len(rows) > 1
+    assert sum(map(len, rows)) == len(result.curves)
+
+
+def test_train_on_a_cpu_holds_an_accelerators_loops_too():
+    agent, keys = rl.DQN(**REPLAY), jax.random.split(KEY, 2)
+    traced = jax.jit(jax.vmap(lambda key: rl.train(agent, Probes(), key, 400))).trace(keys)
+    assert not {"while", "cond"} & {x.primitive.name for x in equations(traced.jaxpr.jaxpr)}
+    assert "stablehlo.case" in traced.lower().as_text()  # The CPU keeps its own.
+
+
+def test_under_vmap_td3_skips_the_actor_when_it_is_not_due():
+    agent, task = rl.TD3(**REPLAY), Probes(continuous=True)
+    states = jax.eval_shape(jax.vmap(lambda key: agent.init(task, key)), jax.random.split(KEY, 2))
+
+    def step(states, iteration):
+        return jax.vmap(lambda state: agent.step(task, state, KEY, rl.Clock(iteration, 9)))(states)
+
+    assert "cond" in {x.primitive.name for x in equations(jax.make_jaxpr(step)(states, 5).jaxpr)}
+
+
+@pytest.mark.parametrize("mode", ["barrier", "refill"])
+def test_episodes_under_vmap_never_select_over_their_recording(mode):
+    task = rl.make("GridWorld-v0", max_steps_in_episode=77)
+    policy, keys, found = random_policy(task), jax.random.split(KEY, 3), []
+
+    def collect(key):
+        return rl.collect(task, policy, key, mode, num_envs=2, episodes=5, record=True)
+
+    for hardware in (CPU, ACCELERATOR):
+        jax.clear_caches()
+        with hardware.in_use():
+            traced = jax.jit(jax.vmap(collect)).trace(keys)
+        loops = [x for x in equations(traced.jaxpr.jaxpr) if x.primitive.name == "while"]
+        assert [x.params["cond_jaxpr"].out_avals[0].shape for x in loops] == [()]
+        inner = list(equations(loops[0].params["body_jaxpr"].jaxpr))
+        ticks = [x.params["length"] for x in inner if x.primitive.name == "scan"]
+        assert ticks == ([16] if hardware is ACCELERATOR else [])
+        found.append(traced.lower().compile()(keys))
+    for run, key in enumerate(keys):
+        for batched in found:
+            jax.tree.map(
+                lambda x, y, i=run: np.testing.assert_array_equal(x[i], y), batched, collect(key)
+            )
+
+
+def test_only_a_stream_is_spread_over_devices():
+    def spreads(agent):
+        experiment = Experiment.of(agent, Counter(max_steps_in_episode=500), 1, 1, None, 0, 100)
+        return spreads_lanes(experiment, 0, devices=4)
+
+    assert spreads(rl.PPO(num_envs=64))
+    assert not spreads(rl.REINFORCE(num_envs=64, episodes=64))
+    assert not spreads(rl.GRPO(num_envs=64))
+
+
+@pytest.mark.parametrize("shape", [(3, 20), (20, 2), (1, 1), (20, 20)])
+@pytest.mark.parametrize("last", [False, True])
+def test_thin_products_and_their_gradients(shape, last):
+    x, weights = random.normal(KEY, (40, shape[0])), random.normal(jax.random.key(1), shape)
+    ours, plain = (
+        jax.jit(jax.value_and_grad(lambda x, w, f=f: jnp.sin(f(x, w)).sum(), (0, 1)))(x, weights)
+        for f in (functools.partial(thin_product, last=last), jnp.matmul)
+    )
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-4), ours, plain)
+
+
+def test_records_side_by_side_lose_nothing():
+    record = {
+        "floats": jnp.array([[1e-30, -0.1], [jnp.inf, 3]]),
+        "reward": jnp.array([jnp.nan, 2.0]),
+        "ints": jnp.array([2**31 - 1, -5]),
+        "flags": jnp.array([True, False]),
+        "numbers": (jnp.float32(1), jnp.float32(2), jnp.array(True)),
+        "image": jnp.arange(200, dtype=jnp.uint8).reshape(2, 10, 10),
+        "empty": jnp.zeros((2, 0)),
+    }
+    matrices, undo = side_by_side(record)
+    assert len(matrices) == 6
+    found = undo([jnp.stack([x] * 3) for x in matrices])
+    jax.tree.map(lambda x, y: np.testing.assert_array_equal(x[2], y, strict=True), found, record)
+
+
+@pytest.mark.parametrize("axes", [(0, 0, None), (None, 0, None), (0, None, None), (0, 0, 0)])
+def test_rows_are_written_as_jax_would_under_vmap(axes):
+    arrays = random.normal(KEY, (3, 7, 2)), random.normal(KEY, (3, 2, 2)) + 9, jnp.array([4, 0, 2])
+    arrays = [x if axis == 0 else x[0] for x, axis in zip(arrays, axes, strict=True)]
+    plain = jax.vmap(lambda *x: jax.lax.dynamic_update_slice_in_dim(*x, 0), axes)
+    np.testing.assert_array_equal(jax.vmap(write_rows, axes)(*arrays), plain(*arrays))
+    assert ("scatter" in str(jax.make_jaxpr(jax.vmap(write_rows, axes))(*arrays))) == (axes[2] == 0)
+
+
+def test_an_unknown_strategy_is_refused(jaxrl, monkeypatch):
+    monkeypatch.setenv(STRATEGY, "gpu")
+    status, _, error = jaxrl("train", "q-learning", "GridWorld-v0")
+    assert status == 2
+    assert "JAXRL_STRATEGY is 'gpu'" in error
