@@ -41,6 +41,11 @@ def table(rows: Any) -> str:
     return pd.DataFrame(rows).to_string(index=False, float_format=number, na_rep="-")
 
 
+def as_json(data: dict[str, Any], indent: int | None = None) -> str:
+    """A number that is not finite is null."""
+    return json.dumps(_plain(data), indent=indent)
+
+
 def show(args: Arguments, data: dict[str, Any], text: Callable[[], str]) -> None:
-    """Print `data` as JSON, where a number that is not finite is null, or else the text."""
-    print(json.dumps(_plain(data)) if args.json else text())
+    """Print `data` as JSON, or else the text."""
+    print(as_json(data) if args.json else text())

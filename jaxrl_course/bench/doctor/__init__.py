@@ -1,0 +1,1 @@
+"""`jaxrl doctor`: whether the engine works on this hardware, and how fast."""
