@@ -10,6 +10,8 @@ QUICK_XLA = JAX_DISABLE_MOST_OPTIMIZATIONS=1 JAX_TRACEBACK_IN_LOCATIONS_LIMIT=0 
 	--xla_backend_optimization_level=1 --xla_llvm_disable_expensive_passes=true \
 	--xla_cpu_parallel_codegen_split_count=1 $(call OLD_EMITTERS,$(1))"
 PEER_PINS := grep -E '^(jax|jaxlib|flax|optax|distrax|tfp-nightly)==' constraints.txt
+CUDA ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),cuda13)
+REJAX := rejax==0.1.3 gymnax==0.0.9
 QUICK_TESTS := -m "not slow" tests notebooks/01_*.ipynb
 
 .PHONY: demo test test-all test-floors test-sanitized lint bench package-check
@@ -43,7 +45,10 @@ lint: $(READY)-dev
 	$(BIN)/lint-imports
 
 # `make bench PARTS="rejax scaling"` runs only those parts.
+# With an NVIDIA GPU, every side gets CUDA. For an older driver, add CUDA=cuda12.
 bench: $(READY) .venv-rejax/.ready .venv-sb3/.ready
+	$(if $(CUDA),for env in .venv .venv-rejax .venv-sb3; do \
+		$$env/bin/pip install --quiet -c .venv-rejax/pins.txt "jax[$(CUDA)]" || exit; done)
 	$(BIN)/python benchmarks/run.py $(PARTS)
 
 package-check: $(READY)-dev
@@ -70,7 +75,7 @@ $(READY)-dev: $(READY)
 .venv-rejax/.ready: constraints.txt
 	$(PYTHON) -m venv .venv-rejax
 	$(PEER_PINS) > .venv-rejax/pins.txt
-	.venv-rejax/bin/pip install --quiet -c .venv-rejax/pins.txt rejax==0.1.3 gymnax==0.0.9
+	.venv-rejax/bin/pip install --quiet -c .venv-rejax/pins.txt $(REJAX)
 	touch $@
 
 .venv-sb3/.ready: constraints.txt

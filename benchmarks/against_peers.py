@@ -4,11 +4,12 @@ import statistics
 import sys
 from typing import Any
 
-from peers.workloads import WORKLOADS
+import jax
+from peers.workloads import sized
 from sides import REJAX, SB3, Side, ours, released, take_turns
 
 from jaxrl_course.backends.cpu import library
-from jaxrl_course.backends.startup import cpu_cores
+from jaxrl_course.backends.hardware import Hardware
 
 HEADLINE = ("W1", "W2", "W3-small", "W4-small")
 OTHERS = ("PPO-deep", "PPO-wide", "PQN", "TD3", "solved", "solved-tuned")
@@ -33,19 +34,20 @@ def beside(name: str, layouts: list[Side], rounds: int, **more: Side) -> dict[st
 
 
 def rejax_layouts(name: str) -> list[Side]:
-    """With several seeds, a device for each core, and each way to batch a device's share."""
-    seeds, cores = WORKLOADS[name]["seeds"], cpu_cores()
-    if seeds < cores:
+    """With several seeds, all of our devices, and on a CPU each way to batch a device's share."""
+    seeds, count = sized(name, jax.default_backend())["seeds"], jax.device_count()
+    batches = Hardware.current().batches_runs
+    if seeds < count or (batches and count == 1):
         return [Side(REJAX, "with_rejax.py", name, "vmap")]
-    share = seeds // cores
-    blocks = [0, *(n for n in (1, 2, 4) if n < share and share % n == 0)]
-    devices = {"JAX_NUM_CPU_DEVICES": str(cores)}
+    share = seeds // count
+    blocks = [0, *(n for n in (1, 2, 4) if n < share and share % n == 0 and not batches)]
+    devices = {"JAX_NUM_CPU_DEVICES": str(count)}
     return [Side(REJAX, "with_rejax.py", name, str(block), **devices) for block in blocks]
 
 
 def held_to_avx2(name: str) -> dict[str, Side]:
     """Only the kernel is held. The peer's XLA still has all of this machine's instructions."""
-    wider = "avx2" in library.available()[:-1]
+    wider = Hardware.current().kernel and "avx2" in library.available()[:-1]
     return {"avx2": ours(name, JAXRL_KERNEL="avx2")} if wider else {}
 
 
@@ -69,7 +71,8 @@ def release() -> dict[str, Any]:
     found = {}
     with released() as old:
         for name in ("W1", "W2", "W3", "W4", "Breakout", "PQN", "TD3"):
-            sides = {"ours": ours(name), "off": ours(name, JAXRL_KERNEL="off")}
+            sides = {"ours": ours(name)}
+            sides |= {"off": ours(name, JAXRL_KERNEL="off")} if Hardware.current().kernel else {}
             sides |= held_to_avx2(name) if name == "Breakout" else {}
             theirs = ours(name, **old)
             take_turns([theirs, *sides.values()], 5)

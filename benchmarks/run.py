@@ -1,6 +1,7 @@
 """Run the benchmarks, or those named. Figures go to runs/bench/ and pictures to docs/img/."""
 
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -37,6 +38,7 @@ def main(names: list[str]) -> None:
     if strange := set(names) - set(PARTS):
         sys.exit(f"Unknown parts {sorted(strange)}. Known: {', '.join(PARTS)}.")
     matplotlib.use("agg")
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # The sides share any GPU.
     results = ROOT / "runs" / "bench"
     results.mkdir(parents=True, exist_ok=True)
     for name in names or PARTS:

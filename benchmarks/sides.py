@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from peers.workloads import WORKLOADS
+import jax
 
 PEERS = Path(__file__).parent / "peers"
 ROOT = PEERS.parent.parent
@@ -32,7 +32,7 @@ class Side:
             env=os.environ | variables,
             **pipes,
         )
-        self.seeds, self.layout = WORKLOADS[workload]["seeds"], more
+        self.layout = more
         self.compile_seconds, self.times = self.answer(), []
 
     def answer(self) -> Any:
@@ -48,9 +48,11 @@ class Side:
     def finish(self) -> dict[str, Any]:
         score, seconds = self.ask("score"), statistics.median(self.times)
         self.process.communicate()
+        if score["backend"] != jax.default_backend():
+            raise RuntimeError(f"{self.process.args} ran on {score['backend']}, and we do not.")
         return {
             "layout": self.layout,
-            "steps_per_second": self.seeds * score["steps"] / seconds,
+            "steps_per_second": len(score["returns"]) * score["steps"] / seconds,
             "solved_seeds_per_second": sum(x >= SOLVED for x in score["returns"]) / seconds,
             "compile_seconds": self.compile_seconds,
             "median_return": statistics.median(score["returns"]),

@@ -3,9 +3,10 @@
 import sys
 from typing import Any
 
-from workloads import WORKLOADS, serve
+import jaxrl_course as rl  # isort: skip
 
-import jaxrl_course as rl
+import jax
+from workloads import serve, sized
 
 PLAIN = {"normalize_observations": False, "normalize_rewards": False, "anneal_learning_rate": False}
 
@@ -34,4 +35,4 @@ def main(work: dict[str, Any]) -> None:
 
 
 if __name__ == "__main__":
-    main(WORKLOADS[sys.argv[1]])
+    main(sized(sys.argv[1], jax.default_backend()))

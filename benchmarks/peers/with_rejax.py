@@ -13,7 +13,7 @@ import jax
 import optax
 import rejax
 from rejax.evaluate import evaluate
-from workloads import WORKLOADS, serve
+from workloads import serve, sized
 
 # configs/gymnax/cartpole.yaml in rejax's repository
 SHIPPED = {
@@ -93,12 +93,16 @@ def laid_out(train: Any, keys: jax.Array, layout: str) -> tuple[Any, jax.Array]:
     return jax.pmap(on_device), keys.reshape(devices, -1, 2)
 
 
-def main(work: dict[str, Any], layout: str) -> None:
+def algorithm_for(work: dict[str, Any]) -> Any:
     config = configure(work)
     algorithm = rejax.get_algo(work["agent"]).create(
         env=work["env"], eval_freq=config["total_timesteps"], skip_initial_evaluation=True, **config
     )
-    algorithm = algorithm.replace(eval_callback=lambda *_: ())
+    return algorithm.replace(eval_callback=lambda *_: ())
+
+
+def main(work: dict[str, Any], layout: str) -> None:
+    algorithm = algorithm_for(work)
     keys, latest = jax.random.split(jax.random.PRNGKey(1000), work["seeds"]), {}
     began = time.perf_counter()
     function, shares = laid_out(algorithm.train, keys, layout)
@@ -136,4 +140,4 @@ def main(work: dict[str, Any], layout: str) -> None:
 
 
 if __name__ == "__main__":
-    main(WORKLOADS[sys.argv[1]], sys.argv[2])
+    main(sized(sys.argv[1], jax.default_backend()), sys.argv[2])

@@ -97,8 +97,17 @@ WORKLOADS: dict[str, dict[str, Any]] = {
 }
 
 
+def sized(name: str, backend: str) -> dict[str, Any]:
+    """A workload. One of several seeds has 16 times as many on an accelerator."""
+    work = WORKLOADS[name]
+    return work if backend == "cpu" or work["seeds"] == 1 else work | {"seeds": 16 * work["seeds"]}
+
+
 def serve(compile_seconds: float, train: Callable[[], float], score: Callable[[], Any]) -> None:
     """Answer one line of JSON for each request, so that the two sides can take turns."""
+    import jax  # Each side has its own, and ours must start it.
+
+    answers = {"train": train, "score": lambda: score() | {"backend": jax.default_backend()}}
     print(json.dumps(compile_seconds), flush=True)
     for request in sys.stdin:
-        print(json.dumps({"train": train, "score": score}[request.strip()]()), flush=True)
+        print(json.dumps(answers[request.strip()]()), flush=True)
