@@ -14,7 +14,7 @@ CUDA ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),cuda13)
 REJAX := rejax==0.1.3 gymnax==0.0.9
 QUICK_TESTS := -m "not slow" tests notebooks/01_*.ipynb
 
-.PHONY: demo test test-all test-floors test-sanitized lint bench package-check
+.PHONY: demo test test-all test-floors test-sanitized lint bench gpu-check package-check
 
 demo: $(READY)
 	mkdir -p runs
@@ -51,6 +51,10 @@ bench: $(READY) .venv-rejax/.ready .venv-sb3/.ready
 		$$env/bin/pip install --quiet -c .venv-rejax/pins.txt "jax[$(CUDA)]" || exit; done)
 	$(BIN)/python benchmarks/run.py $(PARTS)
 
+# Compiles for H100s, and needs none. `make gpu-check CASES="W3 td3"` does only those cases.
+gpu-check: .venv-gpu/.ready
+	.venv-gpu/bin/python benchmarks/gpu/check.py $(CASES)
+
 package-check: $(READY)-dev
 	$(BIN)/python tests/check_package.py $(or $(PYTHONS),python3.11 python3.12)
 
@@ -69,6 +73,13 @@ $(READY)-dev: $(READY)
 	grep -vE '^(numpy|scipy|pandas)==' constraints.txt > .venv-floors/pins.txt
 	sed -nE 's/^ *"(numpy|scipy|pandas)>=(.*)",/\1==\2/p' pyproject.toml >> .venv-floors/pins.txt
 	.venv-floors/bin/pip install --quiet -c .venv-floors/pins.txt -e ".[dev]"
+	touch $@
+
+# Compiling with no card needs JAX 0.11, and so Python 3.12. rejax goes in a folder apart.
+.venv-gpu/.ready: pyproject.toml constraints.txt
+	$(or $(GPU_PYTHON),python3.12) -m venv .venv-gpu
+	.venv-gpu/bin/pip install --quiet -c constraints.txt -e ".[cuda]"
+	.venv-gpu/bin/pip install --quiet --no-deps --upgrade --target .venv-gpu/rejax $(REJAX)
 	touch $@
 
 # rejax needs an older gymnax, and otherwise gets the same versions as we do.

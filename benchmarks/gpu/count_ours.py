@@ -1,0 +1,97 @@
+"""Print the counts for one case: a workload or an agent, then `run` or `train`, then the cards."""
+
+import json
+import sys
+from typing import Any
+
+import jaxrl_course as rl  # isort: skip
+
+import card
+import flax.linen as nn
+import jax
+from with_ours import agent_for
+from workloads import WORKLOADS, sized
+
+from jaxrl_course.agents.tabular.bandits import BanditAgent
+from jaxrl_course.agents.tabular.table import TabularAgent
+from jaxrl_course.backends.hardware import ACCELERATOR
+from jaxrl_course.bench.throughput import random_policy
+from jaxrl_course.experiment import memory
+from jaxrl_course.experiment.definition import Experiment
+from jaxrl_course.experiment.layout import Layout
+from jaxrl_course.experiment.program import program_for
+
+ITERATIONS = 50_000  # so many that starting and warming up count for nothing
+SEEDS, TABULAR_SEEDS = 256, 4096
+OWN_TASK = {
+    "dpo": "Tokens-v0",
+    "grpo": "Tokens-v0",
+    "linear-sarsa": "MountainCar-v0",
+    "nearest-order": "Warehouse-v0",
+    "round-robin": "Routing-v0",
+    "shortest-queue": "Routing-v0",
+}
+
+
+class Wide(nn.Module):
+    """A user's network, far larger than the agent's `hidden` says."""
+
+    @nn.compact
+    def __call__(self, obs: jax.Array) -> jax.Array:
+        return nn.relu(nn.Dense(64)(nn.relu(nn.Dense(4096)(obs))))
+
+
+VARIANTS = {
+    "dqn:quantile": {"distribution": "quantile", "atoms": 200, "batch_size": 512},
+    "dqn:quarter": {"updates_per_step": 0.25},
+    "td3:one-update": {"updates_per_step": 1},
+    "ppo:target-kl": {"target_kl": 0.02},
+    "ppo:recurrent": {"recurrent": True},
+    "ppo:own-network": {"network": Wide()},
+    "ppo:image": {},
+}
+
+
+def case(name: str) -> tuple[Any, Any, int]:
+    """An agent, its task and a number of seeds."""
+    if name in WORKLOADS:
+        work = sized(name, "gpu")
+        return agent_for(work), rl.make(work["env"]), work["seeds"]
+    agent = rl.preset(name.split(":")[0], **VARIANTS.get(name, {}))
+    usual = "CartPole-v1" if rl.Discrete in agent.action_spaces else "Pendulum-v1"
+    if isinstance(agent, BanditAgent | TabularAgent):
+        usual = "Bandit-v0" if isinstance(agent, BanditAgent) else "GridWorld-v0"
+    task = rl.make("Breakout-MinAtar" if name == "ppo:image" else OWN_TASK.get(name, usual))
+    if "dataset" in agent.settings():
+        agent = agent.replace(dataset=rl.record(random_policy(task), task, 64))
+    return agent, task, TABULAR_SEEDS if agent.vectorize_runs else SEEDS
+
+
+def in_train(agent: Any, task: Any, seeds: int) -> dict[str, float]:
+    """As a user would write it, on a machine whose own device is a CPU."""
+    steps = ITERATIONS * agent.steps_per_iteration(task)
+    keys = jax.random.split(jax.random.key(0), seeds)
+    compiled = card.over_seeds(lambda key: rl.train(agent, task, key, steps), keys)
+    return card.per_iteration(compiled, ITERATIONS)
+
+
+def in_run(agent: Any, task: Any, seeds: int, cards: int) -> dict[str, float]:
+    """Launches are those of the usual stride, and waits the most in any."""
+    experiment = Experiment.of(agent, task, 1, seeds, None, 128, 100)
+    with ACCELERATOR.in_use():
+        layout = Layout.of(experiment, 0, seeds, card.cards(cards))
+        program = program_for(experiment, 0, layout)
+        planned = memory.planned_bytes(program, layout) / 2**20
+    each = {x: card.per_iteration(compiled, x.trips) for x, compiled in program.loops.items()}
+    found = {what: max(x[what] for x in each.values()) for what in ("open_loops", "branches")}
+    needed = max(x["mib"] for x in each.values())
+    needed = max(
+        needed, *(card.per_iteration(x, 1)["mib"] for x in (program.begin, program.evaluate))
+    )
+    usual = each[program.pace.long]["launches"]
+    return {"launches": usual, **found, "mib": needed, "planned_over_xla": planned / needed}
+
+
+if __name__ == "__main__":
+    name, way, cards = sys.argv[1:]
+    print(json.dumps(in_run(*case(name), int(cards)) if way == "run" else in_train(*case(name))))
