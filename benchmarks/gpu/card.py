@@ -1,6 +1,7 @@
 """H100s that are only described, and what a program compiled for them would launch."""
 
 import collections
+import math
 import re
 from pathlib import Path
 from typing import Any
@@ -69,6 +70,12 @@ def count(text: str) -> collections.Counter[str]:
         return found
 
     return total(entry)
+
+
+def copies(compiled: Any, size: int) -> bool:
+    """Whether it copies an array of `size` numbers: one launch, but it may cost more than all."""
+    shapes = re.findall(r" = \w+\[([\d,]+)\]\S* copy\(", compiled.as_text())
+    return any(math.prod(map(int, shape.split(","))) == size for shape in shapes)
 
 
 def per_iteration(compiled: Any, iterations: int) -> dict[str, float]:

@@ -67,6 +67,8 @@ def faults(case: Case, found: dict[str, Any]) -> list[str]:
         "branches": 0,
     }
     over = [f"{k} is {found[k]:g}, over {most}" for k, most in limits.items() if found[k] > most]
+    if found.get("copies_replay"):
+        over.append("it copies its replay buffer")
     low, high = PLANNED_OVER_XLA
     if not low <= (ratio := found.get("planned_over_xla", low)) <= high:
         over.append(f"planned memory is {ratio:.2f} of XLA's")

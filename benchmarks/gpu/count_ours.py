@@ -1,5 +1,6 @@
 """Print the counts for one case: a workload or an agent, then `run` or `train`, then the cards."""
 
+import gc
 import json
 import sys
 from typing import Any
@@ -23,6 +24,7 @@ from jaxrl_course.experiment.program import program_for
 
 ITERATIONS = 50_000  # so many that starting and warming up count for nothing
 SEEDS, TABULAR_SEEDS = 256, 4096
+LARGE = 2**21  # numbers in a replay buffer or its priorities, on one card
 OWN_TASK = {
     "dpo": "Tokens-v0",
     "grpo": "Tokens-v0",
@@ -88,10 +90,14 @@ def in_run(agent: Any, task: Any, seeds: int, cards: int) -> dict[str, float]:
     needed = max(
         needed, *(card.per_iteration(x, 1)["mib"] for x in (program.begin, program.evaluate))
     )
+    buffers = [x.size // cards for x in jax.tree.leaves(program.template.state.replay)]
+    large = [size for size in buffers if size >= LARGE]
+    found["copies_replay"] = any(card.copies(x, n) for x in program.loops.values() for n in large)
     usual = each[program.pace.long]["launches"]
     return {"launches": usual, **found, "mib": needed, "planned_over_xla": planned / needed}
 
 
 if __name__ == "__main__":
+    gc.set_threshold(100_000, 50, 100)  # Tracing makes many objects, and little garbage.
     name, way, cards = sys.argv[1:]
     print(json.dumps(in_run(*case(name), int(cards)) if way == "run" else in_train(*case(name))))

@@ -1,12 +1,11 @@
 """Operations whose fastest form depends on the device. Each gives the plain form's values."""
 
-import functools
 from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from jaxrl_course.backends.cpu.fusion import once
 from jaxrl_course.backends.cpu.packing import pack
@@ -15,17 +14,7 @@ from jaxrl_course.backends.cpu.reuse import shift_and_refresh
 from jaxrl_course.backends.strategy import traced_for
 from jaxrl_course.core.types import Transition, Tree
 
-__all__ = [
-    "argmax",
-    "at_next_obs",
-    "ensemble",
-    "maximum",
-    "norm",
-    "once",
-    "pack",
-    "pick",
-    "write_rows",
-]
+__all__ = ["argmax", "at_next_obs", "ensemble", "maximum", "norm", "once", "pack", "pick"]
 
 _SMALL = 2**14
 
@@ -58,26 +47,3 @@ def norm(tree: Tree) -> Float[Array, ""]:
     if traced_for().saves_launches and small:
         arrays = [jnp.concatenate(small), *(x for x in arrays if x.size > _SMALL)]
     return optax.tree.norm(arrays)
-
-
-def write_rows(table: Array, rows: Array, first: Int[Array, ""]) -> Array:
-    """`table` with `rows` in place from `first`. Under `vmap`, JAX's own would be a scatter."""
-    return _writer(0)(table, rows, first)
-
-
-@functools.cache
-def _writer(axis: int) -> Callable[[Array, Array, Array], Array]:
-    plain = functools.partial(jax.lax.dynamic_update_slice_in_dim, axis=axis)
-    write = jax.custom_batching.custom_vmap(lambda table, rows, first: plain(table, rows, first))
-
-    @write.def_vmap
-    def over_runs(runs: int, batched: list[bool], *args: Array) -> tuple[Array, bool]:
-        if batched[2]:
-            return jax.vmap(plain, tuple(0 if b else None for b in batched))(*args), True
-        table, rows = (
-            x if b else jnp.broadcast_to(x, (runs, *x.shape))
-            for x, b in zip(args[:2], batched[:2], strict=True)
-        )
-        return _writer(axis + 1)(table, rows, args[2]), True
-
-    return write

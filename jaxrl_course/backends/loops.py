@@ -60,6 +60,11 @@ def repeat(
     return round_the_cycle(rounds * period, carry, rest)
 
 
+def in_order(tree: Tree) -> Tree:
+    """The same values. Nothing that reads one of them begins until all have been computed."""
+    return jax.lax.optimization_barrier(tree)
+
+
 def branch(condition: Any, if_true: Callable[[], Tree], if_false: Callable[[], Tree]) -> Tree:
     """`jax.lax.cond`, for sides that are cheap or a condition that is a Python bool."""
     if isinstance(condition, bool):

@@ -31,4 +31,7 @@ def for_any_device(function: Callable[..., Tree], *args: Tree) -> Tree:
         with ACCELERATOR.in_use():
             return function(*args)
 
-    return jax.lax.platform_dependent(*args, cpu=function, default=on_an_accelerator)
+    here = jax.jit(function, inline=True)
+    if here.trace(*args).jaxpr.effects:  # It calls the host anyway, and JAX cannot batch that here.
+        return here(*args)
+    return jax.lax.platform_dependent(*args, cpu=here, default=on_an_accelerator)

@@ -14,8 +14,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxrl_course.agents.agent import Agent, Clock, State
 from jaxrl_course.agents.rhythm import Beat, tell
-from jaxrl_course.backends.kernels import write_rows
-from jaxrl_course.backends.loops import Stride, repeat
+from jaxrl_course.backends.loops import Stride, in_order, repeat
 from jaxrl_course.backends.random import nth
 from jaxrl_course.backends.strategy import fast_paths, traced_for
 from jaxrl_course.core.errors import InputError
@@ -80,7 +79,7 @@ class Log(Node):
     def with_row(self, number: Int[Array, ""], row: Row, diverged_at: Int[Array, ""]) -> "Log":
         """A loop that only writes the log, and never reads it, lets XLA update it in place."""
         mean, count = (
-            write_rows(table, values[None], number)
+            jax.lax.dynamic_update_index_in_dim(table, values, number, 0)
             for table, values in zip((self.mean, self.count), row, strict=True)
         )
         return Log(names=self.names, mean=mean, count=count, diverged_at=diverged_at)
@@ -184,7 +183,10 @@ def advance_by(
         row = jax.tree.map(lambda x: jnp.where(iteration % window == 0, 0, x), row)
         going = iterate(iteration, _Going(state, row, log.diverged_at), beat)
         log = log.with_row(iteration // window, going.row, going.diverged_at)
-        return Run(going.state, log), going.row
+        # Unlike iterations lie side by side in one trip. If the next might write the replay buffer
+        # before this one has read it, XLA would copy the whole buffer.
+        state = in_order(going.state) if len(stride.cycle) > 1 else going.state
+        return Run(state, log), going.row
 
     with fast_paths():
         return repeat(trip, (run, run.log.row(start // window)), stride)[0]

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from jaxrl_course.backends import random
-from jaxrl_course.backends.kernels import once, pack, write_rows
+from jaxrl_course.backends.kernels import once, pack
 from jaxrl_course.backends.sharding import spread
 from jaxrl_course.core.trees import take
 from jaxrl_course.core.types import Key, Scalar, Transition, Tree
@@ -72,7 +72,7 @@ class Replay(NamedTuple):
         lanes = len(step.reward)
         start = iteration % (len(storage.arrays[0]) // lanes) * lanes
         arrays = [
-            write_rows(array, new, start)
+            jax.lax.dynamic_update_slice_in_dim(array, new, start, 0)
             for array, new in zip(storage.arrays, spread(row, None), strict=True)
         ]
         priorities = storage.priorities

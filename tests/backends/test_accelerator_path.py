@@ -22,6 +22,7 @@ from helpers import (
 )
 from hypothesis import given
 from hypothesis import strategies as st
+from jax.experimental import io_callback
 
 import jaxrl_course as rl
 from jaxrl_course.agents.rhythm import Rhythm
@@ -29,7 +30,6 @@ from jaxrl_course.backends import random
 from jaxrl_course.backends.accelerator.records import side_by_side
 from jaxrl_course.backends.accelerator.thin_products import thin_product
 from jaxrl_course.backends.hardware import ACCELERATOR, CPU, STRATEGY
-from jaxrl_course.backends.kernels import write_rows
 from jaxrl_course.experiment import program
 from jaxrl_course.experiment.definition import Experiment
 from jaxrl_course.experiment.layout import spreads_lanes
@@ -223,13 +223,26 @@ def test_records_side_by_side_lose_nothing():
     jax.tree.map(lambda x, y: np.testing.assert_array_equal(x[2], y, strict=True), found, record)
 
 
-@pytest.mark.parametrize("axes", [(0, 0, None), (None, 0, None), (0, None, None), (0, 0, 0)])
-def test_rows_are_written_as_jax_would_under_vmap(axes):
-    arrays = random.normal(KEY, (3, 7, 2)), random.normal(KEY, (3, 2, 2)) + 9, jnp.array([4, 0, 2])
-    arrays = [x if axis == 0 else x[0] for x, axis in zip(arrays, axes, strict=True)]
-    plain = jax.vmap(lambda *x: jax.lax.dynamic_update_slice_in_dim(*x, 0), axes)
-    np.testing.assert_array_equal(jax.vmap(write_rows, axes)(*arrays), plain(*arrays))
-    assert ("scatter" in str(jax.make_jaxpr(jax.vmap(write_rows, axes))(*arrays))) == (axes[2] == 0)
+class OnTheHost(Counter):
+    def step(self, time, action, key):
+        reward = io_callback(np.float32, jax.ShapeDtypeStruct((), np.float32), 2 + 0 * action)
+        return time + 1, rl.TimeStep(jnp.zeros(1), reward, True)
+
+
+def test_train_takes_a_task_that_calls_the_host_under_vmap():
+    train = jax.vmap(lambda key: rl.train(rl.EpsilonGreedy(), OnTheHost(), key, 4)[1])
+    assert (jax.jit(train)(jax.random.split(KEY, 2))["episode_return"] == 2).all()
+
+
+def test_train_has_forward_derivatives_under_vmap():
+    def learned(rate, key):
+        agent = rl.MonteCarlo(learning_rate=rate, gamma=0.0)
+        return rl.train(agent, rl.make("Bandit-v0"), key, 1)[0].params
+
+    keys = jax.random.split(KEY, 2)
+    slope, value = (jax.vmap(f, (None, 0))(0.5, keys) for f in (jax.jacfwd(learned), learned))
+    assert np.abs(value).max() > 0
+    np.testing.assert_allclose(0.5 * slope, value, atol=1e-6)  # One step from 0 is linear in it.
 
 
 def test_an_unknown_strategy_is_refused(jaxrl, monkeypatch):

@@ -46,6 +46,7 @@ def test_counts_worked_by_hand():
         ("reinforce", {"branches": 1}, "branches"),
         ("dqn", {"planned_over_xla": 0.9}, "memory"),
         ("dqn", {"planned_over_xla": 1.6}, "memory"),
+        ("dqn", {"copies_replay": True}, "copies"),
         ("dqn", {"error": "no"}, "does not compile"),
     ],
 )
