@@ -15,7 +15,6 @@ from typing import Any, NoReturn
 import jax
 import numpy as np
 
-from jaxrl_course.agents.agent import without_bulk
 from jaxrl_course.backends.hardware import Hardware
 from jaxrl_course.backends.hosts import agree, to_host
 from jaxrl_course.core.errors import InputError
@@ -201,14 +200,12 @@ class Driver:
                 self.chunks[group], stop = agree(size, self.stop.requested)
                 if stop and done < budget.iterations:
                     report()
-                    self.keeper.keep(number, runs, run, done, {})
-                    del run  # A callback's exception keeps this frame, in a notebook for good.
+                    self.keeper.keep(number, runs, run, done)
                     return False
                 if due and done < budget.iterations:
                     self.keeper.keep_meanwhile(number, runs, run, done, on_device)
-        self.keeper.wait()  # Its copy of the buffers leaves the devices before the evaluation.
-        scores = program.evaluate(arguments, without_bulk(run.state)) if program.evaluate else {}
-        self.keeper.keep(number, runs, run, done, scores)
+        evaluate = program.evaluate and functools.partial(program.evaluate, arguments)
+        self.keeper.keep(number, runs, run, done, evaluate)
         return True
 
     def _next_chunk(self, iterations: int, seconds: float) -> int:

@@ -1,13 +1,13 @@
 """What the runs have reached: kept on the host and, with a folder, saved while training goes on."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import jax
 
-from jaxrl_course.agents.agent import bulk_of, without_bulk
+from jaxrl_course.agents.agent import State, bulk_of, without_bulk
 from jaxrl_course.backends.hosts import to_host
 from jaxrl_course.experiment import loop
 from jaxrl_course.experiment.definition import Experiment
@@ -47,18 +47,30 @@ class Keeper:
             writing.result()
 
     def keep(
-        self, wave: int, runs: Sequence[int], run: loop.Run, done: int, scores: dict[str, Any]
+        self,
+        wave: int,
+        runs: Sequence[int],
+        run: loop.Run,
+        done: int,
+        evaluate: Callable[[State], dict[str, Any]] | None = None,
     ) -> None:
-        """Bring a wave's state to the host and, with a folder, save it now."""
-        outcome = self._fetch(wave, runs, run, done, scores)
+        """Take a wave off the devices and, with a folder, save it now. `run` is used up."""
+        outcome, state = self._fetch(runs, run, done), without_bulk(run.state)
+        replay = to_host(_bulk(run), len(runs)) if self.folder else {}
+        _free((run.log, bulk_of(run.state)))  # The evaluation may need the room.
+        scores = to_host(evaluate(state), len(runs)) if evaluate else {}
+        _free(state)  # An exception that stops training would hold on to it.
+        outcome.arrays |= {EVALUATION + name: x for name, x in scores.items()}
+        self.outcomes[wave] = outcome
         if self.folder:
-            self._save(self.folder, wave, outcome, to_host(_bulk(run), len(runs)))
+            self._save(self.folder, wave, outcome, replay)
 
     def keep_meanwhile(
         self, wave: int, runs: Sequence[int], run: loop.Run, done: int, copy_on_device: bool
     ) -> None:
         """`keep`, but return as soon as training may overwrite the state."""
-        folder, outcome, bulk = self.folder, self._fetch(wave, runs, run, done, {}), _bulk(run)
+        folder, outcome, bulk = self.folder, self._fetch(runs, run, done), _bulk(run)
+        self.outcomes[wave] = outcome
         if copy_on_device:
             bulk = jax.block_until_ready(jax.device_put(bulk, may_alias=False))
         else:
@@ -72,15 +84,11 @@ class Keeper:
 
         self.writing = self.writer.submit(save, [bulk])
 
-    def _fetch(
-        self, wave: int, runs: Sequence[int], run: loop.Run, done: int, scores: dict[str, Any]
-    ) -> Outcome:
+    def _fetch(self, runs: Sequence[int], run: loop.Run, done: int) -> Outcome:
         self.wait()
         arrays = checkpoint.flatten({"state": without_bulk(run.state)})
-        arrays |= {EVALUATION + name: x for name, x in scores.items()}
         arrays = to_host(arrays, len(runs)) | log_arrays(to_host(run.log, len(runs)))
-        self.outcomes[wave] = Outcome(self.experiment, runs, done, arrays)
-        return self.outcomes[wave]
+        return Outcome(self.experiment, runs, done, arrays)
 
     def _save(self, folder: Folder, wave: int, outcome: Outcome, replay: checkpoint.Arrays) -> None:
         self._note(folder, "running")  # First, so that no checkpoint lacks its times.
@@ -107,6 +115,11 @@ class Keeper:
     def _note(self, folder: Folder, status: str) -> None:
         duration = time.perf_counter() - self.started
         folder.update(status=status, duration_seconds=duration, **self.seconds)
+
+
+def _free(tree: Any) -> None:
+    for array in jax.tree.leaves(tree):
+        array.delete()
 
 
 def _bulk(run: loop.Run) -> dict[str, Any]:

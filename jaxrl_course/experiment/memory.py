@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxrl_course.agents.agent import Agent, bulk_of
+from jaxrl_course.agents.agent import Agent, bulk_of, without_bulk
 from jaxrl_course.backends.hardware import Hardware, device_memory, host_memory
 from jaxrl_course.backends.hosts import agree
 from jaxrl_course.core.errors import InputError
@@ -102,9 +102,11 @@ def call_bytes(compiled: Any) -> int:
 def peak_bytes(program: Program, layout: Layout) -> int:
     """XLA's peak on one device, over starting, training and evaluating."""
     peaks = [call_bytes(x) for x in (program.begin, *program.loops.values())]
-    if program.evaluate:  # All of the state stays on the device, whatever the evaluation reads.
-        begun, scoring = program.begin.memory_analysis(), program.evaluate.memory_analysis()
-        held = begun.argument_size_in_bytes + begun.output_size_in_bytes
+    if program.evaluate:  # All of the state but its bulk is there, whatever the evaluation reads.
+        scoring = program.evaluate.memory_analysis()
+        held = nbytes(without_bulk(program.template.state)) * layout.width // layout.slots
+        held += program.begin.memory_analysis().argument_size_in_bytes
+        held = max(held, scoring.argument_size_in_bytes)
         peaks.append(held + scoring.output_size_in_bytes + scoring.temp_size_in_bytes)
     return max(peaks)
 
