@@ -22,6 +22,7 @@ Finding = dict[str, Any]  # `found` in words, `passed` for a check, and the numb
 # The task, and a median return that its preset reaches and a broken learner does not.
 LESSONS = {"ppo": ("CartPole-v1", 400), "dqn": ("CartPole-v1", 400), "sac": ("Pendulum-v1", -300)}
 SEEDS = range(1000, 1008)
+_SHORTEST_CHUNKS = 1e-6  # seconds, so that no chunk leaps from before the stop to the end
 
 
 class _Interrupted(Exception):
@@ -56,10 +57,9 @@ def resumes(agent: str) -> Finding:
 
     # The advice on how to resume is not for the user.
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stderr(io.StringIO()):
-        options = {"directory": folder, "progress": False}
-        short_chunks, stopped_at = unbroken.train_seconds / 30, unbroken.steps
+        options, stopped_at = {"directory": folder, "progress": False}, unbroken.steps
         try:
-            run(*call, callback=interrupt, checkpoint_seconds=short_chunks, **options)
+            run(*call, callback=interrupt, checkpoint_seconds=_SHORTEST_CHUNKS, **options)
         except _Interrupted as stop:
             stopped_at = vars(stop)["result"].steps
         gap = _largest_gap(unbroken, run(*call, **options))
@@ -83,11 +83,11 @@ def _largest_gap(first: Result, second: Result) -> float:
 
 def memory_holds() -> Finding:
     """Train a DQN with large buffers and large temporary arrays, and watch the memory."""
-    sizes = {"atoms": 64, "batch_size": 256, "buffer_size": 2**18, "updates_per_step": 1}
-    agent, seeds = presets.preset("dqn", distribution="quantile", warmup_steps=0, **sizes), 16
-    experiment = Experiment.of(agent, "CartPole-v1", 1, seeds, None, 0, 100)
-    waves = memory.plan(experiment, memory.Room.find(None, saves=False))
-    layout = Layout.of(experiment, 0, len(waves[0]))
+    sizes = {"atoms": 64, "batch_size": 256, "buffer_size": 2**21, "updates_per_step": 1}
+    agent = presets.preset("dqn", distribution="quantile", warmup_steps=0, **sizes)
+    experiment = Experiment.of(agent, "CartPole-v1", 1, 8, None, 0, 100)
+    seeds = len(memory.plan(experiment, memory.Room.find(None, saves=False))[0])  # one wave
+    layout = Layout.of(experiment, 0, seeds)
     planned = memory.planned_bytes(program_for(experiment, 0, layout), layout)
     used = peak_of(lambda: run(agent, "CartPole-v1", 64, seeds, eval_episodes=0, progress=False))
     return {

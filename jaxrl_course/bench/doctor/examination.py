@@ -1,5 +1,6 @@
 """The doctor's steps, in the order of their worth, for as long as there is time."""
 
+import itertools
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -24,14 +25,15 @@ def _steps() -> Iterator[Step]:
     for agent in checks.LESSONS:
         yield Step(f"{agent.upper()} learns", partial(checks.learns, agent))
         yield Step(f"{agent.upper()} resumes", partial(checks.resumes, agent))
-    for agent, counts in {"ppo": (4, 256, 4096), "dqn": (256, 2048)}.items():
+    # Each choice is tried with one agent before any is tried with the other.
+    for agent, other, counts in (("ppo", "dqn", (8, 256, 4096)), ("dqn", "ppo", (8, 256, 2048))):
         for seeds in counts:
             timing = partial(speeds.throughput, agent, seeds)
             yield Step(f"{agent.upper()}, {seeds:,} seeds", timing, (agent, seeds))
-        for name, changes in speeds.alternatives().items():
-            yield Step(
-                f"{agent.upper()}, {name}", partial(speeds.beside_the_default, agent, changes)
-            )
+        choices = speeds.alternatives().items()
+        for (name, changes), tried in zip(choices, itertools.cycle((agent, other))):
+            trial = partial(speeds.beside_the_default, tried, changes)
+            yield Step(f"{tried.upper()}, {name}", trial)
 
 
 def examine(seconds: float) -> Iterator[Finding]:

@@ -26,18 +26,19 @@ def alternatives() -> dict[str, dict[str, Any]]:
         return {"all runs in one vmap": {"batches_runs": True}, "unrolling": unrolled}
     return {
         "no unrolling": {"unrolled_steps": 0, "unrolled_updates": 0},
-        "runs in turn": {"batches_runs": False},
-        "no command buffers": {"command_buffers": ""},
-        "loops in command buffers": {"command_buffers": _WITH_LOOPS},
-        "plain products and arrays": {"saves_launches": False},
         "loops of unknown length": {"waits_for_host": False},
+        "runs in turn": {"batches_runs": False},
+        "loops in command buffers": {"command_buffers": _WITH_LOOPS},
+        "no command buffers": {"command_buffers": ""},
+        "plain products and arrays": {"saves_launches": False},
     }
 
 
 def _stopwatch(name: str, seeds: int, hardware: Hardware) -> Callable[[], float]:
     """A function that trains the preset for about `SECONDS`, and gives its steps a second."""
     agent = presets.preset(name, TASK)
-    agent = agent.replace(warmup_steps=0) if "warmup_steps" in agent.settings() else agent
+    if "buffer_size" in agent.settings():  # So short a run would be all warm-up and allocation.
+        agent = agent.replace(warmup_steps=0, buffer_size=1024)
 
     def train(steps: int) -> Any:
         with hardware.in_use():
@@ -85,7 +86,7 @@ def throughput(name: str, seeds: int) -> Finding:
 
 def beside_the_default(name: str, changes: dict[str, Any]) -> Finding:
     """The two take turns, and the median of their ratios counts."""
-    seeds, default = (16 if jax.default_backend() == "cpu" else 256), Hardware.current()
+    seeds, default = (8 if jax.default_backend() == "cpu" else 256), Hardware.current()
     usual, other = (_stopwatch(name, seeds, x) for x in (default, default._replace(**changes)))
     ratios = sorted(_rounds(lambda: other() / usual()))
     middle = statistics.median(ratios)
