@@ -179,10 +179,10 @@ def _write(path: Path, arrays: Arrays) -> None:
     stamped = {**arrays, _CHECKSUM: np.array([_checksum(arrays)], np.uint32)}
     pieces = {name: ocp.SaveArgs(chunk_byte_size=_PIECE_BYTES) for name in stamped}
     if not _MISREAD_BY_ORBAX.search(path.as_posix()):
-        _checkpointer().save(path, stamped, save_args=pieces)
+        _checkpointer().save(path, stamped, pieces)
         return
     with tempfile.TemporaryDirectory() as plain:
-        _checkpointer().save(Path(plain, path.name), stamped, save_args=pieces)
+        _checkpointer().save(Path(plain, path.name), stamped, pieces)
         shutil.move(Path(plain, path.name), path)
 
 
