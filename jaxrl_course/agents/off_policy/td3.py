@@ -56,13 +56,11 @@ class TD3(OnlineAgent):
         state, steps, metrics = self.collect(task, state, explorer, collect_key, 1)
         state = self.observe(state, steps)
         learn = functools.partial(self.learn, task, clock=clock)
-        state, learned = updates.store_and_update(
-            self, learn, state, steps, learn_key, clock, delays=True
-        )
+        state, learned = updates.store_and_update(self, learn, state, steps, learn_key, clock)
         return state, metrics | learned
 
     def learn(
-        self, task: Task, state: State, buffer: Replay, keys: Key, clock: Clock, delayed: Any
+        self, task: Task, state: State, buffer: Replay, keys: Key, clock: Clock, delayed: Any = True
     ) -> tuple[State, Metrics]:
         """Draw a batch and fit the critics. If the `delayed` part is due, move the rest too."""
         batch = updates.read(self, state, buffer, buffer.draw_uniform(keys[0], self.batch_size))

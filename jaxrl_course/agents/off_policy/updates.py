@@ -1,6 +1,5 @@
 """What the methods with a replay buffer call: store a step, then take the updates that are due."""
 
-import functools
 import warnings
 from collections.abc import Callable
 from fractions import Fraction
@@ -58,38 +57,39 @@ def store_and_update(
     steps: Transition,
     key: Key,
     clock: Clock,
-    delays: bool = False,
 ) -> tuple[State, Metrics]:
     """Add one step of every lane to the buffer, and call `update` as often as is due.
 
-    It is given the state, the buffer, two keys and, if it `delays` part of its work, whether that
-    part is due. Its metrics are averaged over the calls.
+    It is given the state, the buffer and two keys. If the agent's rhythm has a delay, it is also
+    told whether this update is a `delayed` one. Its metrics are averaged over the calls.
     """
     buffer = Replay.add(state.replay, take(steps, 0), clock.iteration)
     # The stored steps stay out of the loop's carry, so that they are never copied.
     state = state._replace(replay=buffer.storage._replace(arrays=None))
     beat, delay = agent._rhythm().at(clock), agent._rhythm().delay
+    known, first = isinstance(beat.updates, int), beat.first_delayed
+    # Which updates are delayed ones, and how many come in a row. None is found out when running.
+    cycle = ((None, 1),)
+    if known and delay > 1:
+        cycle = (False, first), (True, 1), (False, delay - first - 1)
 
-    @jax.jit(inline=True, static_argnames="due")
-    def once(state: State, i: Int[Array, ""], due: bool | None) -> tuple[State, Metrics]:
-        more = {"delayed": i % delay == beat.first_delayed if due is None else due}
-        after, metrics = update(state, buffer, fan_out(nth(key, i), (2,)), **more if delays else {})
+    @jax.jit(inline=True, static_argnames="delayed")
+    def once(state: State, i: Int[Array, ""], delayed: bool | None) -> tuple[State, Metrics]:
+        told = {"delayed": i % delay == first if delayed is None else delayed} if delay > 1 else {}
+        after, metrics = update(state, buffer, fan_out(nth(key, i), (2,)), **told)
         return cast_like(after, state), metrics
 
-    def trip(i: Int[Array, ""], carry: Tree, due: bool | None) -> Tree:
-        state, metrics = once(carry[0], i, due)
+    def trip(i: Int[Array, ""], carry: Tree, delayed: bool | None = None) -> Tree:
+        state, metrics = once(carry[0], i, delayed)
         return state, jax.tree.map(jnp.add, carry[1], metrics)
 
-    zero, known = jnp.zeros((), jnp.int32), isinstance(beat.updates, int)
-    usual = True if delay == 1 else False if known else None
-    totals = jax.tree.map(lambda x: jnp.zeros((), x.dtype), once.eval_shape(state, zero, usual)[1])
+    zero = jnp.zeros((), jnp.int32)
+    _, example = once.eval_shape(state, zero, cycle[0][0])
+    totals = jax.tree.map(lambda x: jnp.zeros((), x.dtype), example)
     if known:
-        first = beat.first_delayed
-        cycle = (False, first), (True, 1), (False, delay - first - 1)
         state, totals = repeat(trip, (state, totals), Stride(cycle, beat.updates), unroll=True)
     else:
-        each = functools.partial(trip, due=usual)
-        state, totals = jax.lax.fori_loop(zero, beat.updates, each, (state, totals))
+        state, totals = jax.lax.fori_loop(zero, beat.updates, trip, (state, totals))
     state = state._replace(replay=state.replay._replace(arrays=buffer.storage.arrays))
     return state, {name: Mean(total, beat.updates) for name, total in totals.items()}
 
