@@ -32,6 +32,7 @@ class Hardware(NamedTuple):
     # runs than this, or more bytes of temporary arrays, fall out of the cache.
     runs_in_block: int = 8
     bytes_in_block: int = 6 * 2**20
+    works_ahead: bool = False  # it trains the next chunk while the host reports or saves the last
     saves_launches: bool = False  # by joining small arrays, and by thin products that fuse
     # The most operations in one trip of an unrolled loop. A longer trip is slow to compile.
     unrolled_steps: int = 0
@@ -98,6 +99,7 @@ ACCELERATOR = Hardware(
     batches_runs=True,
     shares_memory=False,
     waits_for_host=True,
+    works_ahead=True,
     saves_launches=True,
     unrolled_steps=1600,
     unrolled_updates=8000,

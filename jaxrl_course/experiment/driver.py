@@ -171,9 +171,7 @@ class Driver:
         """Train a wave in chunks from iteration `done`. Returns False if it was stopped."""
         runs = self.waves[number]
         budget, group = self.experiment.budget(runs[0]), self.group_of[runs[0]]
-        # An accelerator trains the next chunk while the host reports the last. A CPU has no core
-        # to spare for that.
-        ahead, unreported = Hardware.current().waits_for_host, []
+        ahead, unreported = Hardware.current().works_ahead, []  # A CPU has no core to spare.
         on_device = ahead and jax.process_count() == 1
         on_device = on_device and memory.has_room_for_a_copy(program, layout, self.room)
 
