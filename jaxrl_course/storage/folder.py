@@ -134,8 +134,7 @@ class Folder:
         """Replace a wave by `parts`, which have not begun. Its checkpoints are set aside."""
         if self.writes and self.series(wave).exists():
             self.series(wave).rename(self.path / CHECKPOINTS / f"split-{wave}")
-        waves = self.manifest["waves"]
-        self.update(waves=[*waves[:wave], parts[0], *waves[wave + 1 :], *parts[1:]])
+        self._list_parts(wave, parts)
 
     def narrow(self, wave: int, parts: list[list[int]]) -> None:
         """Replace a wave by `parts`, which are its runs in order and go on from its checkpoint.
@@ -143,10 +142,9 @@ class Folder:
         The first keeps the wave's checkpoints. The others count only once the manifest lists them,
         so a kill at any moment loses nothing.
         """
-        waves = self.manifest["waves"]
         if self.writes:
             saved, first = checkpoint.restore(self.series(wave), ["run", "replay"]), len(parts[0])
-            for number, runs in enumerate(parts[1:], len(waves)):
+            for number, runs in enumerate(parts[1:], len(self.manifest["waves"])):
                 shutil.rmtree(self.series(number), ignore_errors=True)  # left by such a kill
                 if saved:
                     own = {
@@ -154,6 +152,11 @@ class Folder:
                     }
                     checkpoint.save(self.series(number), saved[0], own)
                 first += len(runs)
+        self._list_parts(wave, parts)
+
+    def _list_parts(self, wave: int, parts: list[list[int]]) -> None:
+        """The first takes the wave's number. A manifest that cannot be written is an error here."""
+        waves = self.manifest["waves"]
         self.manifest["waves"] = [*waves[:wave], parts[0], *waves[wave + 1 :], *parts[1:]]
         if self.writes:
             with self._explained():
