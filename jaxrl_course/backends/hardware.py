@@ -37,6 +37,7 @@ class Hardware(NamedTuple):
     # The most operations in one trip of an unrolled loop. A longer trip is slow to compile.
     unrolled_steps: int = 0
     unrolled_updates: int = 0
+    numbers_in_a_launch: int = 64  # that could be computed in the time it takes to start one
     ticks_between_waits: int = 1  # when whole episodes are played
     steps_in_stride: int = 64  # of each lane, in one call of a program whose loops are all fixed
     command_buffers: str | None = None  # what a GPU records and replays; None is XLA's choice
@@ -103,6 +104,7 @@ ACCELERATOR = Hardware(
     saves_launches=True,
     unrolled_steps=1600,
     unrolled_updates=8000,
+    numbers_in_a_launch=2**18,
     ticks_between_waits=16,
 )
 

@@ -28,7 +28,7 @@ def spread(tree: Tree, axis: int | None = 0) -> Tree:
     return jax.tree.map(place, tree)
 
 
-def on_each_device(function: Callable[..., Tree], whole: Tree, *rows: Array) -> Tree:
+def on_each_device(function: Callable[..., Tree], whole: Tree, *rows: Tree) -> Tree:
     """`function(whole, *rows)`, for a function that the compiler cannot split by itself.
 
     When one run has several devices, each takes its share of the rows.

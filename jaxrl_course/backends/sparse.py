@@ -1,0 +1,80 @@
+"""Work for some rows of a batch, at a cost that follows how many they are.
+
+Under `vmap`, a branch becomes both of its sides for every row. Here the rows that need the work are
+gathered, a few at a time, and those of all the runs on a device share one queue.
+"""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool
+
+from jaxrl_course.backends.sharding import on_each_device
+from jaxrl_course.core.trees import merge_axes, select, split_axis, take
+from jaxrl_course.core.types import Tree
+
+Flags = Bool[Array, "N"]
+Function = Callable[[Tree, Tree], Tree]
+
+
+def fill(
+    function: Function, whole: Tree, rows: Tree, table: Tree, empty: Flags, due: Flags, width: int
+) -> tuple[Tree, Flags]:
+    """Put `function(whole, rows[i])` in `table[i]`, wherever that is `empty` and `due`.
+
+    It takes `width` rows at a time. Places left over go to other empty rows, so which of those
+    are filled depends on the batch. Returns the table, and where it is still empty.
+    """
+
+    @jax.custom_jvp
+    def some(whole: Tree, empty: Flags, due: Flags, rows: Tree, table: Tree) -> tuple[Tree, Flags]:
+        return _over_runs(function, width)(whole, empty, due, rows, table)
+
+    @some.defjvp
+    def _(given: Tree, tangents: Tree) -> Tree:
+        """A loop of unknown length has no gradient, so that is taken with every row filled."""
+
+        def every(whole: Tree, empty: Flags, due: Flags, rows: Tree, table: Tree) -> Tree:
+            found = jax.vmap(function, (None, 0))(whole, rows)
+            return select(empty, found, table), jnp.zeros_like(empty)
+
+        return jax.jvp(every, given, tangents)
+
+    return on_each_device(some, whole, empty, due, rows, table)
+
+
+def _over_runs(function: Function, width: int) -> Callable[..., tuple[Tree, Flags]]:
+    """`_fill`, which under `vmap` lays the runs' rows end to end."""
+    batchable = jax.custom_batching.custom_vmap(functools.partial(_fill, function, width))
+
+    @batchable.def_vmap
+    def _(runs: int, batched: list[Tree], whole: Tree, *per_row: Tree) -> Tree:
+        def for_each_run(x: Array, has_runs: bool) -> Array:
+            return x if has_runs else jnp.broadcast_to(x, (runs, *x.shape))
+
+        def in_its_run(whole: Tree, row: Tree) -> Tree:
+            own = jax.tree.map(lambda x, has: x[row[0]] if has else x, whole, batched[0])
+            return function(own, row[1])
+
+        empty, due, rows, table = merge_axes(jax.tree.map(for_each_run, [*per_row], batched[1:]))
+        each = len(due) // runs
+        numbered = jnp.arange(len(due)) // each, rows
+        filled = _over_runs(in_its_run, width)(whole, empty, due, numbered, table)
+        return split_axis(filled, (runs, each)), jax.tree.map(lambda _: True, filled)
+
+    return batchable
+
+
+def _fill(
+    function: Function, width: int, whole: Tree, empty: Flags, due: Flags, rows: Tree, table: Tree
+) -> tuple[Tree, Flags]:
+    def trip(carry: tuple[Tree, Flags]) -> tuple[Tree, Flags]:
+        table, empty = carry
+        chosen = jax.lax.top_k(empty * (1.0 + due), min(width, len(due)))[1]
+        found = jax.vmap(function, (None, 0))(whole, take(rows, chosen))
+        table = jax.tree.map(lambda x, new: x.at[chosen].set(new), table, found)
+        return table, empty.at[chosen].set(False)
+
+    return jax.lax.while_loop(lambda carry: (carry[1] & due).any(), trip, (table, empty))

@@ -1,0 +1,79 @@
+"""Where a stream's new episodes come from. Each starts from a draw of its own."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int
+
+from jaxrl_course.backends import sparse
+from jaxrl_course.backends.cost import Cost
+from jaxrl_course.backends.hardware import CPU
+from jaxrl_course.backends.random import fan_out, nth
+from jaxrl_course.backends.sharding import spread
+from jaxrl_course.backends.strategy import traced_for
+from jaxrl_course.core.trees import cast_like
+from jaxrl_course.core.types import Key, Tree
+from jaxrl_course.envs.task import Task
+from jaxrl_course.rollout.lanes import Lanes
+
+_CHEAP = 4000  # A reset that costs less is small beside a step of training.
+_CHEAP_CALL = 100_000  # The same for a call, however few its resets.
+
+
+class Resets(NamedTuple):
+    ahead: Tree  # over (time, lane)
+    held: Tree  # what passes from one step to the next
+    # (held, this step's part of `ahead`, the lanes after the step, which of them have ended)
+    # -> held, and a first state and observation for those lanes
+    take: Callable[[Tree, Tree, Lanes, Bool[Array, "B"]], tuple[Tree, tuple[Tree, Tree]]]
+
+
+def resets_for(task: Task, lanes: Lanes, key: Key, length: int) -> Resets:
+    """For `length` steps of `lanes`."""
+    cost = Cost.of(_reset_each, task, key)
+    # The choice decides the random numbers, so it must not depend on the hardware.
+    in_all = cost.of_rows(length * len(lanes.time), CPU)
+    if cost.each <= _CHEAP and in_all <= _CHEAP * length * len(lanes.time) + _CHEAP_CALL:
+        return _drawn_ahead(task, lanes, key, length)
+    # As many at a time as cost about the same again as one.
+    width = cost.of_rows(0, traced_for()) / cost.each
+    return _drawn_on_demand(task, lanes, key, max(1, round(width)))
+
+
+def _reset_each(task: Task, keys: Key) -> tuple[Tree, Tree]:
+    return jax.vmap(task.reset)(keys)
+
+
+def _drawn_ahead(task: Task, lanes: Lanes, key: Key, length: int) -> Resets:
+    """One for every lane and step, in one call. Most go unused, but the loop stays short."""
+    fresh = jax.vmap(_reset_each, (None, 0))(task, fan_out(key, (length, len(lanes.time))))
+    fresh = cast_like(fresh, (lanes.state, lanes.obs))
+    return Resets(fresh, None, lambda held, fresh, lanes, done: (held, fresh))
+
+
+class _Spares(NamedTuple):
+    starts: tuple[Tree, Tree]  # each lane's next state and observation
+    empty: Bool[Array, "B"]  # where those are not yet drawn
+    used: Int[Array, "B"]
+
+
+def _drawn_on_demand(task: Task, lanes: Lanes, key: Key, width: int) -> Resets:
+    """When an episode ends. A start follows from its lane and its number, whenever it is drawn."""
+    count = len(lanes.time)
+    like = jax.eval_shape(lambda: jax.tree.map(lambda x: x[0], (lanes.state, lanes.obs)))
+
+    def reset(whole: tuple[Task, Key], number: Int[Array, ""]) -> tuple[Tree, Tree]:
+        task, key = whole
+        return cast_like(task.reset(nth(key, number)), like)
+
+    def take(spares: _Spares, _: None, lanes: Lanes, done: Bool[Array, "B"]) -> Tree:
+        numbers = spares.used * count + jnp.arange(count)
+        starts, empty = sparse.fill(
+            reset, (task, key), numbers, spares.starts, spares.empty, done, width
+        )
+        return _Spares(starts, empty | done, spares.used + done), starts
+
+    blank = _Spares((lanes.state, lanes.obs), jnp.ones(count, bool), jnp.zeros(count, jnp.int32))
+    return Resets(None, spread(blank), take)
