@@ -3,3 +3,7 @@
 
 class InputError(ValueError):
     """Bad input, with a message that names the cause. The command line shows it as one line."""
+
+
+class SimulatorError(RuntimeError):
+    """An environment on the host raised an exception, or its worker died."""

@@ -85,12 +85,17 @@ def reset_task(task: Task, key: Key) -> tuple[Tree, Tree]:
 
 
 def step_task(task: Task, state: Tree, action: Tree, key: Key) -> tuple[Tree, TimeStep]:
-    """`task.step` with settled dtypes.
+    """`task.step` with settled dtypes."""
+    next_state, step = task.step(state, action, key)
+    return cast_like(next_state, state), settled(step)
+
+
+def settled(step: TimeStep) -> TimeStep:
+    """One step, in the dtypes that the engine uses.
 
     The observation after a termination has no value to learn, and a simulator that blew up leaves
     NaN in it. That becomes 0 here, so that no agent can multiply it by a discount of 0.
     """
-    next_state, step = task.step(state, action, key)
     terminated = jnp.asarray(step.terminated, bool)
 
     def defined(x: Array) -> Array:
@@ -98,7 +103,7 @@ def step_task(task: Task, state: Tree, action: Tree, key: Key) -> tuple[Tree, Ti
             return x
         return jnp.where(terminated & ~jnp.isfinite(x), 0, x)
 
-    return cast_like(next_state, state), TimeStep(
+    return TimeStep(
         obs=jax.tree.map(defined, step.obs),
         reward=jnp.asarray(step.reward, float),
         terminated=terminated,

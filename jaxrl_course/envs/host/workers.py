@@ -1,0 +1,92 @@
+"""A run's lanes, shared out among worker processes that step together.
+
+Gymnasium's own `AsyncVectorEnv` takes a process for each lane. It would also have to fork, which is
+unsafe once JAX has started, or import the user's script again in every worker.
+"""
+
+import contextlib
+import pickle
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import cloudpickle
+import jax
+import numpy as np
+
+from jaxrl_course.core.errors import SimulatorError
+from jaxrl_course.core.trees import take
+from jaxrl_course.core.types import Tree
+from jaxrl_course.envs.host import worker
+
+_SECONDS_TO_CLOSE = 5
+
+
+class Workers:
+    """A `Share` of all the lanes. `busy` and `capacity` are worker-seconds in the latest call."""
+
+    def __init__(
+        self, count: int, make: Callable[[], Any], lanes: int, once: bool, measures: Sequence[str]
+    ) -> None:
+        self.shares = np.array_split(np.arange(lanes), min(count, lanes))
+        recipes = [cloudpickle.dumps((make, len(x), once, measures)) for x in self.shares]
+        self.processes: list[Any] = []
+        self.busy = self.capacity = 0.0
+        try:
+            for _ in self.shares:
+                command, pipe = [sys.executable, "-P", worker.__file__], subprocess.PIPE
+                self.processes.append(subprocess.Popen(command, stdin=pipe, stdout=pipe))
+            self._ask("open", [(sys.path, recipe) for recipe in recipes])
+        except BaseException:
+            self.close()
+            raise
+
+    def reset(self, seeds: np.ndarray) -> Tree:
+        return self._over_lanes("reset", seeds)
+
+    def step(self, actions: Tree, at_limit: np.ndarray) -> Tree:
+        return self._over_lanes("step", actions, at_limit)
+
+    def _over_lanes(self, method: str, *arguments: Tree) -> Tree:
+        parts = self._ask(method, [take(arguments, share) for share in self.shares])
+        return jax.tree.map(lambda *x: np.concatenate(x), *parts)
+
+    def _ask(self, method: str, arguments: Sequence[Tree]) -> list[Any]:
+        """Ask every worker, then wait for the slowest."""
+        began = time.perf_counter()
+        for process, own in zip(self.processes, arguments, strict=True):
+            with contextlib.suppress(OSError):  # It has died, as its answer will show.
+                pickle.dump((method, own), process.stdin)
+                process.stdin.flush()
+        results, seconds = zip(*map(self._answer, range(len(self.processes))), strict=True)
+        self.busy, self.capacity = sum(seconds), len(seconds) * (time.perf_counter() - began)
+        return list(results)
+
+    def _answer(self, number: int) -> tuple[Any, float]:
+        process = self.processes[number]
+        try:
+            fault, result, seconds = pickle.load(process.stdout)
+        except (EOFError, pickle.UnpicklingError):
+            status = process.wait()
+            how = f"was killed by signal {-status}" if status < 0 else f"had exit status {status}"
+            raise SimulatorError(f"worker {number} died: it {how}") from None
+        if fault:
+            error = SimulatorError(f"the environment in worker {number} raised {fault[0]}")
+            error.add_note(fault[1])
+            raise error
+        return result, seconds
+
+    def close(self) -> None:
+        """Let each worker close its environments, and kill one that takes too long."""
+        for process in self.processes:
+            with contextlib.suppress(OSError):
+                process.stdin.close()
+        deadline = time.perf_counter() + _SECONDS_TO_CLOSE
+        for process in self.processes:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(max(0, deadline - time.perf_counter()))
+            process.kill()
+            process.wait()
+            process.stdout.close()
