@@ -27,7 +27,7 @@ from jaxrl_course.networks.policy import Policy
 from jaxrl_course.networks.user_modules import as_linen
 from jaxrl_course.ops import adam
 from jaxrl_course.ops.exploration import EpsilonGreedy
-from jaxrl_course.rollout.lanes import start_lanes
+from jaxrl_course.rollout.lanes import stagger, start_lanes
 from jaxrl_course.rollout.stream import stream
 
 _MODULE = Rule(
@@ -144,6 +144,7 @@ class OnlineAgent(NeuralAgent):
     normalize_observations: bool = setting(True, "By the mean and variance of those seen.")
     normalize_rewards: bool = setting(False, "By the running size of the discounted return.")
     reward_scale: float = setting(1.0, "Multiplies rewards for learning only.", POSITIVE)
+    stagger_episodes: bool = setting(False, "Cut first episodes short, to put lanes out of step.")
 
     def start(self, task: Task, params: Tree, key: Key, **fields: Any) -> State:
         """The first state: `params` with the optimiser's, fresh lanes and empty statistics."""
@@ -152,8 +153,9 @@ class OnlineAgent(NeuralAgent):
             state = state._replace(normalizer=Inputs.of(task.observation_space).new_normalizer())
         if self.normalize_rewards:
             state = state._replace(reward_scaler=RewardScaler.start(self.num_envs))
-        keys = fan_out(key, (self.num_envs,))
-        return state._replace(lanes=start_lanes(task, self.policy(task, state), keys))
+        lanes = start_lanes(task, self.policy(task, state), fan_out(key, (self.num_envs,)))
+        staggers = self.settings().get("stagger_episodes")
+        return state._replace(lanes=stagger(task, lanes) if staggers else lanes)
 
     def collect(
         self, task: Task, state: State, policy: Policy, key: Key, length: int

@@ -11,11 +11,14 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxrl_course.backends.loops import branch, until_idle
-from jaxrl_course.core.trees import take
+from jaxrl_course.core.trees import merge_axes, split_axis, take
 from jaxrl_course.core.types import Key, Mean, Transition, Tree
+from jaxrl_course.envs.host.task import HostTask
 from jaxrl_course.envs.task import Task
 from jaxrl_course.networks.policy import Policy
 from jaxrl_course.rollout.lanes import LENGTH, Lanes, restart_lanes, start_lanes, step_lanes
+
+_SIMULATORS = 16  # the most that play at once on the host
 
 
 class Episodes(NamedTuple):
@@ -141,8 +144,27 @@ def play_new(
 ) -> Episodes:
     """`play` from fresh resets. `after` is a state whose lasting part every episode inherits."""
     reset_keys, keys = episode_keys(key, episodes, group_size)
+    if isinstance(task, HostTask):
+        return _play_in_batches(task, policy, reset_keys, keys, lanes, options)
     starts = start_lanes(task, policy, reset_keys)
     if after is not None:
         restart = jax.vmap(task.restart, (None, 0), axis_size=episodes)
         starts = starts._replace(state=restart(after, starts.state))
     return play(task, policy, starts, keys, lanes, **options)
+
+
+def _play_in_batches(
+    task: HostTask, policy: Policy, reset_keys: Key, keys: Key, lanes: int, options: dict[str, bool]
+) -> Episodes:
+    """A simulator cannot hold a start for later. One that finishes early rests, at no cost."""
+    width = max(n for n in range(1, min(lanes, _SIMULATORS) + 1) if len(keys) % n == 0)
+
+    def batch(keys: tuple[Key, Key]) -> Episodes:
+        starts = start_lanes(task, policy, keys[0], once=True)
+        return play(task, policy, starts, keys[1], width, **options)
+
+    each = jax.lax.map(batch, split_axis((reset_keys, keys), (len(keys) // width, width)))
+    steps = jax.tree.map(lambda x: jax.vmap(merge_axes, 1)(x), each.steps)
+    finished_at = each.finished_at + (jnp.cumsum(each.ticks) - each.ticks)[:, None]
+    totals, finished_at = merge_axes((each.totals, finished_at))
+    return Episodes(totals, steps, finished_at, each.busy.sum(0), each.ticks.sum())

@@ -5,11 +5,13 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxrl_course.core.trees import cast_like, select
 from jaxrl_course.core.types import UNSHAPED_REWARD, Key, Transition, Tree, action_mask
-from jaxrl_course.envs.task import Task, reset_task, step_shapes, step_task
+from jaxrl_course.envs.host.task import HostTask
+from jaxrl_course.envs.task import Task, reset_task, settled, step_shapes, step_task
 from jaxrl_course.networks.policy import Policy
 
 RETURN, LENGTH, NO_VALID_ACTION = "episode_return", "episode_length", "no_valid_action"
@@ -23,14 +25,18 @@ class Lanes(NamedTuple):
     carry: Tree
     time: Int[Array, "B"]
     totals: dict[str, Float[Array, "B"]]  # the return and the task's measures so far
+    staggered: Bool[Array, "B"] | None = None  # a first episode, which `stagger` may cut short
 
     def summary(self) -> dict[str, Float[Array, "B"]]:
         return {**self.totals, LENGTH: self.time.astype(float)}
 
 
-def start_lanes(task: Task, policy: Policy, keys: Key) -> Lanes:
-    """One new episode for each of `keys`."""
-    state, obs = jax.vmap(functools.partial(reset_task, task))(keys)
+def start_lanes(task: Task, policy: Policy, keys: Key, once: bool = False) -> Lanes:
+    """One new episode for each of `keys`. `once` says that no other will follow it."""
+    if isinstance(task, HostTask):
+        state, obs = task.reset_lanes(keys, once)
+    else:
+        state, obs = jax.vmap(functools.partial(reset_task, task))(keys)
     names = {RETURN, *(step_shapes(task)[1].info or ())} - {UNSHAPED_REWARD}
     if action_mask(obs) is not None:
         names.add(NO_VALID_ACTION)
@@ -38,6 +44,13 @@ def start_lanes(task: Task, policy: Policy, keys: Key) -> Lanes:
     totals = {name: jnp.zeros(count) for name in names}
     carry = policy.network.initial_carry(count)
     return Lanes(state, obs, carry, jnp.zeros(count, jnp.int32), totals)
+
+
+def stagger(task: Task, lanes: Lanes) -> Lanes:
+    """Set the lanes' clocks evenly over the time limit, so that first episodes end in turn."""
+    count = len(lanes.time)
+    time = np.arange(count, dtype=np.int64) * task.max_steps_in_episode // count
+    return lanes._replace(time=jnp.asarray(time, jnp.int32), staggered=jnp.ones(count, bool))
 
 
 def step_lanes(
@@ -52,10 +65,15 @@ def step_lanes(
     output, carry = policy.outputs(lanes.obs, lanes.carry)
     if action is None:
         action = policy._choose(output, noise)
-    step_all = jax.vmap(functools.partial(step_task, task))
-    state, step = step_all(lanes.state, policy._to_task(action), keys)
-    obs, info, time = cast_like(step.obs, lanes.obs), dict(step.info or {}), lanes.time + 1
-    truncated = (step.truncated | (time >= task.max_steps_in_episode)) & ~step.terminated
+    time, taken = lanes.time + 1, policy._to_task(action)
+    at_limit = time >= task.max_steps_in_episode
+    if isinstance(task, HostTask):
+        state, step = task.step_lanes(lanes.state, taken, at_limit)
+        step = jax.vmap(settled)(step)
+    else:
+        state, step = jax.vmap(functools.partial(step_task, task))(lanes.state, taken, keys)
+    obs, info = cast_like(step.obs, lanes.obs), dict(step.info or {})
+    truncated = (step.truncated | at_limit) & ~step.terminated
 
     gains = {**info, RETURN: info.get(UNSHAPED_REWARD, step.reward)}
     if (mask := action_mask(lanes.obs)) is not None:
@@ -64,12 +82,12 @@ def step_lanes(
     transition = Transition(
         lanes.obs, action, step.reward, step.terminated, truncated, obs, output, lanes.carry, info
     )
-    return Lanes(state, obs, carry, time, totals), transition
+    return Lanes(state, obs, carry, time, totals, lanes.staggered), transition
 
 
 def restart_lanes(
     policy: Policy, lanes: Lanes, where: Bool[Array, "B"], state: Tree, obs: Tree
 ) -> Lanes:
     """Begin a new episode from `state` and `obs` in the chosen lanes."""
-    zeros = jax.tree.map(jnp.zeros_like, (lanes.time, lanes.totals))
+    zeros = jax.tree.map(jnp.zeros_like, (lanes.time, lanes.totals, lanes.staggered))
     return select(where, Lanes(state, obs, policy.initial_carry(), *zeros), lanes)

@@ -10,6 +10,7 @@ from jaxtyping import Array, Float, Int
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.settings import POSITIVE, checked, one_of
 from jaxrl_course.core.types import Key
+from jaxrl_course.envs.host.task import HostTask, simulating
 from jaxrl_course.envs.task import Task
 from jaxrl_course.networks.policy import Policy, typed_key
 from jaxrl_course.rollout.episodes import play_new
@@ -49,7 +50,7 @@ def collect(
     deterministic: bool = False,
     record: bool = False,
 ) -> Collection:
-    """Run a policy on `num_envs` lanes. It is pure, so it can be jitted or vmapped.
+    """Run a policy on `num_envs` lanes. With a task in JAX, it can be jitted or vmapped.
 
     `barrier` plays `episodes` in batches that wait for their longest. `refill` plays the same
     episodes, and a lane that finishes takes the next. `stream` takes `rollout_length` steps in
@@ -60,7 +61,11 @@ def collect(
     mode = checked("mode", mode, "str", one_of(*MODES))
     sizes = {"num_envs": num_envs, "episodes": episodes, "rollout_length": rollout_length}
     sizes = tuple(checked(name, size, "int", POSITIVE) for name, size in sizes.items())
-    return _collect(task, policy, typed_key(key), mode, sizes, not deterministic, record)
+    given = policy, typed_key(key), mode, sizes, not deterministic, record
+    if not isinstance(task, HostTask):
+        return _collect(task, *given)
+    with simulating(task) as task:
+        return jax.block_until_ready(_collect(task, *given))
 
 
 @jax.jit(static_argnums=(3, 4, 5, 6))

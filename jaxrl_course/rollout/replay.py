@@ -54,6 +54,16 @@ def allocate(example: Transition, capacity: int, prioritized: bool = False) -> S
     return Storage(arrays, Priorities(sum_tree.empty(size), jnp.ones(())) if prioritized else None)
 
 
+def end_episodes(storage: Storage, example: Transition, iteration: Int[Array, ""]) -> Storage:
+    """Mark the row of `iteration` as truncated, so that no window goes on from it."""
+    lanes = len(example.reward)
+    start = iteration % (len(storage.arrays[0]) // lanes) * lanes
+    unpack = _packed(jax.tree.map(jnp.zeros_like, example))[1]
+    step = unpack([jax.lax.dynamic_slice_in_dim(x, start, lanes) for x in storage.arrays])
+    written = Replay.add(storage, step._replace(truncated=~step.terminated), iteration)
+    return storage._replace(arrays=written.storage.arrays)
+
+
 def _packed(step: Transition) -> tuple[list[Array], Callable[[list[Array]], Transition]]:
     return pack(step.essentials())
 

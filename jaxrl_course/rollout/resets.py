@@ -15,6 +15,7 @@ from jaxrl_course.backends.sharding import spread
 from jaxrl_course.backends.strategy import traced_for
 from jaxrl_course.core.trees import cast_like
 from jaxrl_course.core.types import Key, Tree
+from jaxrl_course.envs.host.task import HostTask
 from jaxrl_course.envs.task import Task
 from jaxrl_course.rollout.lanes import Lanes
 
@@ -32,6 +33,8 @@ class Resets(NamedTuple):
 
 def resets_for(task: Task, lanes: Lanes, key: Key, length: int) -> Resets:
     """For `length` steps of `lanes`."""
+    if isinstance(task, HostTask):  # Its simulators begin again as part of the step.
+        return Resets(None, None, lambda held, _, lanes, __: (held, (lanes.state, lanes.state.obs)))
     cost = Cost.of(_reset_each, task, key)
     # The choice decides the random numbers, so it must not depend on the hardware.
     in_all = cost.of_rows(length * len(lanes.time), CPU)

@@ -7,6 +7,7 @@ from jaxrl_course.backends.loops import scan
 from jaxrl_course.backends.random import fan_out
 from jaxrl_course.backends.sharding import spread
 from jaxrl_course.core.types import Key, Mean, Transition, Tree
+from jaxrl_course.envs.host.task import BUSY, CAPACITY, UTILIZATION
 from jaxrl_course.envs.task import Task
 from jaxrl_course.networks.policy import Policy
 from jaxrl_course.rollout.lanes import Lanes, restart_lanes, step_lanes
@@ -18,7 +19,8 @@ def stream(
 ) -> tuple[Lanes, Transition, dict[str, Mean]]:
     """Take `length` steps in every lane.
 
-    Returns the lanes, the steps as (time, lane), and means over the episodes that ended.
+    Returns the lanes, the steps as (time, lane), and means over the episodes that ended, but for
+    staggered ones.
     """
     shape = (length, len(lanes.time))
     # Random numbers cost far less in one call than inside the scan.
@@ -33,9 +35,13 @@ def stream(
         held, (state, obs) = resets.take(held, ahead, lanes, transition.done)
         state = jax.vmap(task.restart, axis_size=shape[1])(lanes.state, state)
         restarted = restart_lanes(policy, lanes, transition.done, state, obs)
-        return (restarted, held), (transition, lanes.summary())
+        return (restarted, held), (transition, lanes.summary(), lanes.staggered)
 
-    (lanes, _), (steps, summaries) = scan(step, (spread(lanes), resets.held), drawn, length)
-    ended = steps.done.sum()
-    means = {name: Mean(jnp.where(steps.done, x, 0).sum(), ended) for name, x in summaries.items()}
+    first = spread(lanes), resets.held
+    (lanes, _), (steps, summaries, staggered) = scan(step, first, drawn, length)
+    counts = steps.done if staggered is None else steps.done & ~staggered
+    ended = counts.sum()
+    means = {name: Mean(jnp.where(counts, x, 0).sum(), ended) for name, x in summaries.items()}
+    if CAPACITY in steps.info:
+        means[UTILIZATION] = Mean(steps.info[BUSY][:, 0].sum(), steps.info[CAPACITY][:, 0].sum())
     return lanes, steps, means

@@ -82,6 +82,7 @@ MIGRATIONS: dict[int, Migration] = {
             "matmul_precision": None,
             "privileged": [],
             "auxiliary_outputs": 0,
+            "stagger_episodes": False,
             **dict.fromkeys(("shared_torso", "clip_separately", "squash_actions"), False),
         },
         conversions=[

@@ -100,12 +100,18 @@ def read(agent: Any, state: State, buffer: Replay, index: Int[Array, "N"]) -> Ba
     return batch._replace(reward=agent.scaled(state, batch.reward))
 
 
-def with_replay(agent: Any, task: Task, state: State, prioritized: bool = False) -> State:
+def example_step(agent: Any, task: Task, state: State) -> Transition:
+    """The shapes and dtypes of one step of every lane."""
+
     def one_step(state: State) -> Tree:
         keys = fan_out(jax.random.key(0), (agent.num_envs,))
         return step_lanes(task, agent.policy(task, state), state.lanes, None, keys)[1]
 
-    example = jax.eval_shape(one_step, state)
+    return jax.eval_shape(one_step, state)
+
+
+def with_replay(agent: Any, task: Task, state: State, prioritized: bool = False) -> State:
+    example = example_step(agent, task, state)
     return state._replace(replay=allocate(example, agent.buffer_size, prioritized))
 
 

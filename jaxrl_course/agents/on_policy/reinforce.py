@@ -10,6 +10,7 @@ from jaxrl_course.agents.agent import Clock, State
 from jaxrl_course.agents.checks import check_privileged, check_shared_torso
 from jaxrl_course.agents.neural import OnlineAgent
 from jaxrl_course.agents.on_policy.actor_critic import ActorCritic, first_state
+from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.settings import NAMES, NON_NEGATIVE, POSITIVE, setting
 from jaxrl_course.core.types import Key, Metrics, Tree
 from jaxrl_course.envs.joint_spaces import EVERY_SPACE
@@ -101,6 +102,8 @@ class REINFORCE(OnlineAgent):
 
     def validate(self) -> None:
         check_shared_torso(self)
+        if self.settings().get("stagger_episodes"):
+            raise InputError("stagger_episodes is for streams, and REINFORCE plays whole episodes.")
 
     def check(self, task: Task) -> None:
         super().check(task)

@@ -1,0 +1,36 @@
+"""Staggered first episodes put lanes out of step, and stay out of the statistics."""
+
+import jax
+import numpy as np
+import pytest
+from helpers import KEY, Counter, quiet
+
+import jaxrl_course as rl
+
+TASK = Counter(max_steps_in_episode=8)
+
+
+def test_lanes_end_in_turn_and_then_play_whole_episodes():
+    agent = rl.PPO(hidden=(), num_envs=4, stagger_episodes=True)
+    state = agent.init(TASK, KEY)
+    _, steps, means = jax.jit(agent.collect, static_argnums=4)(
+        TASK, state, agent.policy(TASK, state), KEY, 16
+    )
+    ends = [np.flatnonzero(steps.truncated[:, lane]).tolist() for lane in range(4)]
+    assert ends == [[7, 15], [5, 13], [3, 11], [1, 9]]
+    assert not steps.terminated.any()
+    assert sorted(steps.obs[8, :, 0].tolist()) == [0, 2, 4, 6]
+    assert means["episode_return"] == (32, 4)
+
+
+@pytest.mark.parametrize("agent", [rl.PPO(rollout_length=4), rl.DQN(warmup_steps=16)])
+def test_no_short_episode_is_logged(agent):
+    agent = agent.replace(hidden=(), num_envs=4, stagger_episodes=True)
+    curves = quiet(agent, TASK, 128, eval_episodes=0).curves
+    assert curves["episode_return"][curves["step"] <= 32].isna().all()
+    assert set(curves["episode_return"].dropna()) == set(curves["episode_length"].dropna()) == {8}
+
+
+def test_whole_episodes_cannot_be_staggered():
+    with pytest.raises(ValueError, match="stagger_episodes is for streams"):
+        rl.REINFORCE(stagger_episodes=True)
