@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxrl_course.agents.agent import Agent
+from jaxrl_course.catalog import libraries
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.settings import unknown
 from jaxrl_course.envs.adapters import gymnax_task
@@ -83,7 +84,10 @@ def task_ids() -> list[str]:
 
 
 def make(task: Any, **settings: Any) -> Task:
-    """A task from an id, a `Task`, a gymnax environment or an (environment, parameters) pair.
+    """A task from an id, a `Task`, or an environment of a library that has an adapter.
+
+    gymnax's and Craftax's may come as an (environment, parameters) pair. Gymnasium's come as a
+    function that builds one.
 
     Keywords set the task's own parameters, such as `max_steps_in_episode`.
     """
@@ -95,16 +99,21 @@ def with_settings(task: Any, settings: Mapping[str, Any]) -> Task:
     if isinstance(task, str):
         if task in TASKS:
             return resolve(TASKS[task])().replace(**settings)
+        if "/" in task:
+            return libraries.from_id(task, settings)
         if task not in gymnax_task.gymnax_ids():
-            raise unknown("task", task, task_ids())
+            raise unknown("task", task, [*task_ids(), *libraries.EXAMPLES])
         return gymnax_task.from_id(task, settings)
     if isinstance(task, Task):
         return task.replace(**settings) if settings else task
-    if isinstance(task, type):
-        raise InputError(f"task must be an object, not a class: pass {task.__name__}().")
+    if adapted := libraries.from_object(task):
+        return with_settings(adapted, settings)
     env, params = task if isinstance(task, tuple) and len(task) == 2 else (task, None)
     if not hasattr(env, "default_params"):
-        raise InputError(f"task must be an id, an rl.Task or a gymnax environment, got {task!r}.")
+        raise InputError(
+            f"task must be an id, an rl.Task or a gymnax environment, or an environment of "
+            f"{', '.join(libraries.LIBRARIES)}, got {task!r}."
+        )
     return gymnax_task.from_object(env, params, settings)
 
 

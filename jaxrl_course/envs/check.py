@@ -20,6 +20,7 @@ from jaxrl_course.core.types import (
 )
 from jaxrl_course.envs.adapters import gymnax_step
 from jaxrl_course.envs.adapters.gymnax_task import GymnaxTask
+from jaxrl_course.envs.host.task import HostTask, simulating
 from jaxrl_course.envs.joint_spaces import as_action_space
 from jaxrl_course.envs.spaces import Indices
 from jaxrl_course.envs.task import Task, actions_of, reset_task, step_task
@@ -95,7 +96,8 @@ def _same(name: str, tree: Tree, other_name: str, other: Tree) -> None:
 
 def check_values(task: Task, faults: tuple[str, ...] = _FAULTS) -> None:
     """Play random episodes, and raise a ValueError that names any impossible value."""
-    found = jax.device_get(_play_at_random(task, faults))
+    with simulating(task) as playing:
+        found = jax.device_get(_play_at_random(playing, faults))
     for fault in faults:
         for step in np.flatnonzero(found[fault].any(0))[:1]:
             raise InputError(f"Task {task.name}: {fault} by step {step + 1} of a random episode.")
@@ -156,5 +158,6 @@ def _play_at_random(
         keys = jax.random.split(key, (min(_STEPS, task.max_steps_in_episode), 2))
         return jax.lax.scan(advance, (*reset_task(task, reset_key), jnp.array(True)), keys)[1]
 
-    found = jax.vmap(play)(jax.random.split(jax.random.key(0), _EPISODES))
+    keys = jax.random.split(jax.random.key(0), _EPISODES)
+    found = jax.lax.map(play, keys[:4]) if isinstance(task, HostTask) else jax.vmap(play)(keys)
     return {name: found[name] for name in wanted}

@@ -13,6 +13,7 @@ from jaxrl_course.core.settings import COUNT, Rule, checked, setting, unknown
 from jaxrl_course.core.trees import cast_like
 from jaxrl_course.core.types import Key, TimeStep, Tree, features
 from jaxrl_course.envs.adapters.gymnax_task import GymnaxTask
+from jaxrl_course.envs.host.task import NOT_IN_JAX, HostTask
 from jaxrl_course.envs.spaces import Box, Indices, Space
 from jaxrl_course.envs.task import Task, reset_task, step_task
 
@@ -27,6 +28,8 @@ class Wrapper(Task):
 
     def __post_init__(self) -> None:
         inner = checked("task", self.task, "Task", _TASK)
+        if isinstance(inner, HostTask):
+            raise InputError(NOT_IN_JAX)
         if self.max_steps_in_episode not in (0, inner.max_steps_in_episode):
             inner = inner.replace(max_steps_in_episode=self.max_steps_in_episode)
         vars(self).update(task=inner, max_steps_in_episode=inner.max_steps_in_episode)

@@ -1,4 +1,4 @@
-"""The spaces that a gymnax-style environment declares, as ours. They may be Gymnasium's."""
+"""The spaces of gymnax and Gymnasium, as ours."""
 
 import warnings
 from collections.abc import Mapping
@@ -14,12 +14,16 @@ from jaxrl_course.envs.spaces import Box, Discrete
 
 
 def spaces_of(env: Any, params: Any) -> tuple[Any, ...]:
-    """In hashable form: the observations' structure, their spaces, and the actions' space."""
     try:
         observations, actions = env.observation_space(params), env.action_space(params)
     except NotImplementedError as error:
         name = type(env).__name__
         raise InputError(f"{name} needs both observation_space and action_space.") from error
+    return convert_spaces(observations, actions)
+
+
+def convert_spaces(observations: Any, actions: Any) -> tuple[Any, ...]:
+    """In hashable form: the observations' structure, their spaces, and the actions' space."""
     _check_actions(actions)
     leaves, structure = jax.tree.flatten(_convert(observations))
     return structure, tuple(leaves), as_action_space(_convert(actions))

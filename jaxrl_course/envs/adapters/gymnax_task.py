@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import functools
 import inspect
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from typing import Any, Self
 
 import jax
@@ -18,6 +18,7 @@ from jaxrl_course.core.settings import INT32, checked, numbers, setting
 from jaxrl_course.core.types import COST, Key, TimeStep, Tree
 from jaxrl_course.envs.adapters import gymnax_step
 from jaxrl_course.envs.adapters.gymnax_spaces import spaces_of
+from jaxrl_course.envs.adapters.library import hashable
 from jaxrl_course.envs.task import Task
 
 # Their horizon is part of the problem and is observed, yet gymnax reports it as a time limit.
@@ -93,7 +94,7 @@ def from_id(id: str, settings: Mapping[str, Any]) -> GymnaxTask:
     parameters = {field.name for field in dataclasses.fields(env.default_params)}
     arguments = set(inspect.signature(type(env)).parameters) - parameters
     options = tuple(
-        (name, _hashable(name, settings[name])) for name in sorted(arguments & {*settings})
+        (name, hashable(name, settings[name])) for name in sorted(arguments & {*settings})
     )
     rest = {name: value for name, value in settings.items() if name not in arguments}
     task = from_object(_shared_env(id, options), None, rest)
@@ -110,15 +111,6 @@ def from_object(env: Any, params: Any, settings: Mapping[str, Any]) -> GymnaxTas
         spaces, limit = spaces_of(env, params), params.max_steps_in_episode
         task = GymnaxTask(env=env, params=params, spaces=spaces, max_steps_in_episode=limit)
         return task.replace(**settings) if settings else task
-
-
-def _hashable(name: str, value: Any) -> Any:
-    value = value.tolist() if hasattr(value, "tolist") else value
-    if isinstance(value, list | tuple):
-        return tuple(_hashable(name, item) for item in value)
-    if not isinstance(value, Hashable):
-        raise InputError(f"{name} must be a number, text or a list of them, got {value!r}.")
-    return value
 
 
 @functools.cache

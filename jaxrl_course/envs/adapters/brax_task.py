@@ -1,0 +1,123 @@
+"""Brax's environments as tasks. `done` is a termination: the time limit is its wrapper's."""
+
+import ctypes.util
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from jaxrl_course.core.errors import InputError
+from jaxrl_course.core.settings import COUNT, setting
+from jaxrl_course.core.trees import cast_like
+from jaxrl_course.core.types import Key, TimeStep, Tree
+from jaxrl_course.envs.adapters.library import (
+    LIMIT,
+    Held,
+    LibraryTask,
+    Picture,
+    first_line,
+    keywords,
+    raw,
+    scalars,
+)
+from jaxrl_course.envs.spaces import Box
+
+# The engine does the work of these wrappers.
+_FOR_TRAINING = {
+    "AutoResetWrapper",
+    "BraxAutoResetWrapper",
+    "EpisodeWrapper",
+    "EvalWrapper",
+    "VmapWrapper",
+}
+
+
+class BraxTask(LibraryTask):
+    action_repeat: int = setting(1, "Steps of the simulator for each action.", COUNT)
+
+    library: ClassVar[str] = "brax"
+
+    @classmethod
+    def need(cls, module: str) -> Any:
+        # MuJoCo chooses how to draw as it is imported, and by default wants a screen.
+        undecided = "mujoco" not in sys.modules and "MUJOCO_GL" not in os.environ
+        if undecided and "DISPLAY" not in os.environ and ctypes.util.find_library("EGL"):
+            os.environ["MUJOCO_GL"] = "egl"
+        return super().need(module)
+
+    @classmethod
+    def names(cls) -> Sequence[str]:
+        return list(cls.need("brax.envs")._envs)
+
+    @classmethod
+    def defaults(cls, name: str) -> dict[str, Any]:
+        return keywords(cls.need("brax.envs")._envs[name])
+
+    @classmethod
+    def build(cls, name: str, options: dict[str, Any]) -> Any:
+        return cls.need("brax.envs").get_environment(name, **options)
+
+    @classmethod
+    def adapt(cls, env: Any) -> Self:
+        steps, repeat = cls._episode(env.unwrapped)
+        while type(env).__name__ in _FOR_TRAINING:
+            if type(env).__name__ == "EpisodeWrapper":
+                steps, repeat = env.episode_length, env.action_repeat
+            env = env.env
+        inner = env
+        while inner := vars(inner).get("env"):
+            if type(inner).__name__ in _FOR_TRAINING:
+                raise InputError(
+                    f"{type(env).__name__} lies over {type(inner).__name__}, whose work the engine "
+                    "does. Put your wrapper around the plain environment."
+                )
+        return cls(held=Held(env), max_steps_in_episode=-(-steps // repeat), action_repeat=repeat)
+
+    @classmethod
+    def _episode(cls, env: Any) -> tuple[int, int]:
+        """The simulator's steps in an episode, and for each action."""
+        return 1000, 1
+
+    @classmethod
+    def _own_settings(cls) -> list[str]:
+        return [LIMIT, "action_repeat"]
+
+    @property
+    def action_space(self) -> Box:
+        return Box(-1.0, 1.0, (self.env.action_size,))
+
+    # Under `jit`, the library gets copies of the dictionaries that it changes in place.
+    @jax.jit
+    def reset(self, key: Key) -> tuple[Tree, Tree]:
+        state = self.env.reset(raw(key))
+        return state, state.obs
+
+    @jax.jit
+    def step(self, state: Tree, action: Array, key: Key) -> tuple[Tree, TimeStep]:
+        def once(state: Tree, _: None) -> tuple[Tree, Tree]:
+            after = self.env.step(jax.tree.map(lambda x: x, state), action)
+            return cast_like(after, state), (after.reward, after.done)
+
+        if self.action_repeat == 1:
+            state = jax.tree.map(jnp.asarray, self.env.step(state, action))
+            reward, done = state.reward, state.done
+        else:
+            state, (rewards, dones) = jax.lax.scan(once, state, length=self.action_repeat)
+            reward, done = rewards.sum(), dones[-1]
+        return state, TimeStep(state.obs, reward, done > 0, info=scalars(state.metrics))
+
+    def pictures(self, states: Sequence[Tree]) -> list[Picture]:
+        try:
+            return self._draw(states)
+        except Exception as error:  # Each kind of OpenGL fails in its own way.
+            raise InputError(
+                f"MuJoCo could not draw {self.name}: {first_line(error)}. With no screen, install "
+                "EGL or OSMesa, and set MUJOCO_GL to egl or osmesa."
+            ) from error
+
+    def _draw(self, states: Sequence[Tree]) -> list[Picture]:
+        return self.env.render([state.pipeline_state for state in states])

@@ -1,0 +1,144 @@
+"""Gymnasium's environments as tasks, from an id or from a function that builds one."""
+
+import functools
+import inspect
+import json
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, Self
+
+import jax
+import numpy as np
+
+from jaxrl_course.core.errors import InputError
+from jaxrl_course.core.settings import setting
+from jaxrl_course.core.types import ACTION_MASK, Tree
+from jaxrl_course.envs.adapters.gymnax_spaces import convert_spaces
+from jaxrl_course.envs.adapters.library import (
+    LIMIT,
+    NO_LIMIT,
+    Held,
+    LibraryTask,
+    first_line,
+    keywords,
+)
+from jaxrl_course.envs.host.task import HostTask
+
+
+class GymnasiumTask(HostTask, LibraryTask):
+    """`env` is the function that builds an environment. One is built at once, to be looked at."""
+
+    spaces: tuple[Any, ...]  # observations (structure, leaves) and actions
+    dtypes: tuple[Any, ...]  # of the observation's arrays
+    known_as: str
+    layers: str = setting(static=True)  # JSON: its wrappers and class, and their arguments
+
+    library: ClassVar[str] = "gymnasium"
+
+    @classmethod
+    def names(cls) -> Sequence[str]:
+        return list(cls.need("gymnasium").registry)
+
+    @classmethod
+    def defaults(cls, name: str) -> dict[str, Any]:
+        gymnasium = cls.need("gymnasium")
+        spec = gymnasium.spec(name)
+        try:
+            creator = spec.entry_point
+            if isinstance(creator, str):
+                creator = gymnasium.envs.registration.load_env_creator(creator)
+        except (gymnasium.error.DependencyNotInstalled, ImportError) as error:
+            raise cls._lacking(name, error) from error
+        return keywords(creator) | spec.kwargs
+
+    @classmethod
+    def _lacking(cls, name: str, error: Exception) -> InputError:
+        if "box2d" in str(error).lower():
+            return cls.not_installed(ImportError("Box2D is not installed"))
+        return InputError(f"gymnasium/{name} could not be made: {first_line(error)}")
+
+    @classmethod
+    def build(cls, name: str, options: dict[str, Any]) -> Any:
+        """Without its `TimeLimit`, so that the engine's may be longer."""
+        gymnasium = cls.need("gymnasium")
+        plain = {"max_episode_steps": -1, "disable_env_checker": True}
+        return functools.partial(gymnasium.make, id=gymnasium.spec(name), **plain, **options)
+
+    @classmethod
+    def adapt(cls, env: Any) -> Self:
+        gymnasium = cls.need("gymnasium")
+        if not callable(env):
+            raise InputError(
+                "Every lane needs a Gymnasium environment of its own. Pass a function that builds "
+                "one, such as lambda: gymnasium.make(id)."
+            )
+        try:
+            built: Any = env()
+        except Exception as error:
+            reason = f"{type(error).__name__}: {first_line(error)}"
+            message = f"The Gymnasium environment could not be built. It raised {reason}"
+            raise InputError(message) from error
+        if not isinstance(built, gymnasium.Env):
+            raise InputError(
+                f"A function as a task must build one Gymnasium environment, not {built!r}."
+            )
+        with built:
+            layers = _layers(built)
+            spec = getattr(env, "keywords", {}).get("id", built.spec)
+            limits = [getattr(spec, "max_episode_steps", None)]
+            limits += [vars(layer).get("_max_episode_steps") for layer in layers]
+            made = built.unwrapped.spec
+            return cls(
+                held=Held(env),
+                max_steps_in_episode=min(filter(None, limits), default=NO_LIMIT),
+                spaces=convert_spaces(built.observation_space, built.action_space),
+                dtypes=tuple(jax.tree.leaves(_dtypes(built.observation_space))),
+                known_as=f"gymnasium/{made.id}" if made else type(built.unwrapped).__name__,
+                layers=json.dumps([_arguments(layer) for layer in layers]),
+            )
+
+    @classmethod
+    def _own_settings(cls) -> list[str]:
+        return [LIMIT, "workers", "measures"]
+
+    @property
+    def name(self) -> str:
+        return self.known_as
+
+    @property
+    def make(self) -> Callable[[], Any]:
+        return self.env
+
+    @property
+    def observation_space(self) -> Tree:
+        return jax.tree.unflatten(*self.spaces[:2])
+
+    @property
+    def action_space(self) -> Any:
+        return self.spaces[2]
+
+    @property
+    def obs_shapes(self) -> Tree:
+        structure, spaces, _ = self.spaces
+        dtypes = map(jax.dtypes.canonicalize_dtype, self.dtypes)
+        return structure.unflatten(map(jax.ShapeDtypeStruct, (x.shape for x in spaces), dtypes))
+
+
+def _dtypes(space: Any) -> Tree:
+    parts = getattr(space, "spaces", None)
+    if isinstance(parts, Mapping):
+        return {k: np.dtype(bool) if k == ACTION_MASK else _dtypes(x) for k, x in parts.items()}
+    return space.dtype if parts is None else tuple(map(_dtypes, parts))
+
+
+def _layers(env: Any) -> list[Any]:
+    return [env] if env is env.unwrapped else [env, *_layers(env.env)]
+
+
+def _arguments(layer: Any) -> dict[str, Any]:
+    """The plain arguments that it kept. Its other attributes may differ each time it is built."""
+    names = inspect.signature(type(layer).__init__).parameters
+    held = {name: vars(layer).get(name, vars(layer).get(f"_{name}")) for name in names}
+    held |= vars(layer).get("_saved_kwargs", {}) | getattr(vars(layer).get("spec"), "kwargs", {})
+    plain = {k: x for k, x in held.items() if isinstance(x, str | int | float)}
+    plain.pop("render_mode", None)
+    return {"name": type(layer).__name__, "holds": plain}

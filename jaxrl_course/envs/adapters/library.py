@@ -1,0 +1,185 @@
+"""What the adapters of outside libraries share: ids, options, and the import of an extra."""
+
+import contextlib
+import copy
+import dataclasses
+import functools
+import importlib
+import inspect
+import sys
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, ClassVar, Self
+
+import jax
+import numpy as np
+from jaxtyping import Array, UInt8, UInt32
+
+from jaxrl_course.core.errors import InputError
+from jaxrl_course.core.settings import setting, unknown
+from jaxrl_course.core.types import Key, Tree
+from jaxrl_course.envs.task import Task
+
+LIMIT = "max_steps_in_episode"
+NO_LIMIT = 10_000  # The engine needs a time limit even where a library sets none.
+Options = tuple[tuple[str, Any], ...]
+Picture = UInt8[np.ndarray, "height width 3"]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Held:
+    """A library's object, compared by identity. Some cannot be hashed."""
+
+    env: Any
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Held) and self.env is other.env
+
+    def __hash__(self) -> int:
+        return id(self.env)
+
+
+class LibraryTask(Task):
+    """An outside library's environment. Its options are static: a change builds another."""
+
+    held: Held = setting(static=True)
+    id: str | None = None  # None for a user's own object
+    options: Options = setting((), static=True)  # those that differ from the library's defaults
+
+    library: ClassVar[str]  # the prefix of its ids, and the name of its package and our extra
+
+    @classmethod
+    def names(cls) -> Sequence[str]:
+        """The library's ids, without their prefix."""
+        raise NotImplementedError
+
+    @classmethod
+    def defaults(cls, name: str) -> dict[str, Any]:
+        """The options that an id takes."""
+        raise NotImplementedError
+
+    @classmethod
+    def build(cls, name: str, options: dict[str, Any]) -> Any:
+        """The library's own environment."""
+        raise NotImplementedError
+
+    @classmethod
+    def adapt(cls, env: Any) -> Self:
+        """The task for an environment, with the library's time limit."""
+        raise NotImplementedError
+
+    def pictures(self, states: Sequence[Tree]) -> list[Picture]:
+        """An episode's states, as the library draws them."""
+        raise NotImplementedError
+
+    @classmethod
+    def need(cls, module: str) -> Any:
+        """Import a module of this library."""
+        try:
+            with contextlib.redirect_stdout(sys.stderr), jax.ensure_compile_time_eval():
+                return importlib.import_module(module)
+        except ModuleNotFoundError as error:
+            raise cls.not_installed(error) from error
+
+    @classmethod
+    def not_installed(cls, error: Exception) -> InputError:
+        return InputError(
+            f"This {cls.library} task needs an extra ({error}). In a clone of jaxrl-course, run: "
+            f'pip install ".[{cls.library}]"; or: pip install "jaxrl-course[{cls.library}]"'
+        )
+
+    @classmethod
+    def from_id(cls, name: str, settings: Mapping[str, Any]) -> Self:
+        if name not in cls.names():
+            ids = [f"{cls.library}/{known}" for known in cls.names()]
+            raise unknown("task", f"{cls.library}/{name}", ids)
+        defaults, own = cls.defaults(name), cls._own_settings()
+        for strange in settings.keys() - {*defaults, *own}:
+            raise unknown(f"{cls.library}/{name} setting", strange, [*own, *defaults])
+        given = {k: hashable(k, x) for k, x in sorted(settings.items()) if k not in own}
+        options = tuple((k, x) for k, x in given.items() if x != defaults[k])
+        return _shared(cls, name, options)._replace({k: x for k, x in settings.items() if k in own})
+
+    @classmethod
+    def _own_settings(cls) -> list[str]:
+        """The fields that a user sets, which the library's environment does not depend on."""
+        return [LIMIT]
+
+    @property
+    def env(self) -> Any:
+        return self.held.env
+
+    @property
+    def name(self) -> str:
+        return self.id or type(getattr(self.env, "unwrapped", self.env)).__name__
+
+    @property
+    def observation_space(self) -> Tree:
+        return jax.tree.map(lambda space: space, _observation_space(self))  # a copy
+
+    @property
+    def chosen(self) -> dict[str, Any]:
+        """The settings that make this task again, from its id or object."""
+        return dict(self.options) | {name: getattr(self, name) for name in self._own_settings()}
+
+    def settings(self) -> dict[str, Any]:
+        return (self.defaults(self.id.partition("/")[2]) if self.id else {}) | self.chosen
+
+    def _replace(self, changes: Mapping[str, Any]) -> Self:
+        if self.id is None or changes.keys() <= {*self._own_settings()}:
+            return super()._replace(changes)
+        name, chosen = self.id.partition("/")[2], self.chosen
+        if chosen[LIMIT] == _shared(type(self), name, self.options).max_steps_in_episode:
+            del chosen[LIMIT]  # It was the library's, and may follow from another option.
+        return self.from_id(name, chosen | dict(changes))
+
+
+@functools.lru_cache(maxsize=32)
+def _observation_space(task: LibraryTask) -> Tree:
+    """Kept, since a simulator's reset takes seconds to trace."""
+    return super(LibraryTask, task).observation_space
+
+
+@functools.cache
+def _shared(adapter: type[LibraryTask], name: str, options: Options) -> Any:
+    """One object for each id and options, since a second would compile again."""
+    id = f"{adapter.library}/{name}"
+    try:
+        with contextlib.redirect_stdout(sys.stderr), jax.ensure_compile_time_eval():
+            task = copy.copy(adapter.adapt(adapter.build(name, dict(options))))
+    except InputError:
+        raise
+    except Exception as error:  # The library may raise anything at a value that it cannot use.
+        given = f" with {dict(options)}" if options else ""
+        reason = f"{type(error).__name__}: {first_line(error)}"
+        raise InputError(f"{id} could not be made{given}. {reason}") from error
+    vars(task).update(id=id, options=options)
+    return task
+
+
+def first_line(error: BaseException) -> str:
+    return (str(error).strip().splitlines() or [""])[0]
+
+
+def hashable(name: str, value: Any) -> Any:
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, list | tuple):
+        return tuple(hashable(name, item) for item in value)
+    if not isinstance(value, Hashable):
+        raise InputError(f"{name} must be a number, text or a list of them, got {value!r}.")
+    return value
+
+
+def keywords(function: Callable[..., Any]) -> dict[str, Any]:
+    """The arguments that have defaults."""
+    found = inspect.signature(function).parameters.values()
+    return {x.name: x.default for x in found if x.default is not x.empty}
+
+
+def raw(key: Key) -> UInt32[Array, "2"]:
+    """A key as `jax.random.PRNGKey` gives it. These libraries keep one in their state."""
+    return jax.random.key_data(key)
+
+
+def scalars(entries: Mapping[str, Any]) -> dict[str, Array]:
+    """The entries that can be measures."""
+    return {name: x for name, x in entries.items() if getattr(x, "shape", None) == ()}
