@@ -5,7 +5,12 @@ from typing import Any
 
 from jaxrl_course.agents.agent import Agent
 from jaxrl_course.catalog import registry
+from jaxrl_course.catalog.accelerator_presets import COVERED, advised
+from jaxrl_course.catalog.library_presets import LIBRARY_PRESETS
+from jaxrl_course.core.errors import InputError
+from jaxrl_course.envs.adapters.playground_task import PRIVILEGED, PlaygroundTask
 from jaxrl_course.envs.task import Task
+from jaxrl_course.envs.wrappers import unwrapped
 
 # The budget where no preset is tuned: 50,000 steps, but for these.
 DEFAULT_STEPS = {
@@ -36,7 +41,6 @@ _CLIFF = {"steps": 20_000, "gamma": 1.0, "learning_rate": 0.5}
 _BUSINESS = {"num_envs": 64, "minibatches": 8, "learning_rate": 3e-3}
 _MINATAR_GAMES = [f"{game}-MinAtar" for game in ("Asterix", "Breakout", "Freeway", "SpaceInvaders")]
 _MINATAR = {
-    "steps": 8_000_000,
     "hidden": (128,),
     "activation": "relu",
     "num_envs": 64,
@@ -116,7 +120,14 @@ PRESETS: dict[tuple[str, str], dict[str, Any]] = {
         "normalize_rewards": False,
     },
     **{
-        ("ppo", game): {**_MINATAR, "epochs": 2, "minibatches": 8, "learning_rate": 3e-3}
+        ("ppo", game): {
+            **_MINATAR,
+            "steps": 5_000_000,
+            "epochs": 2,
+            "minibatches": 8,
+            "learning_rate": 3e-3,
+            "shared_torso": True,
+        }
         for game in _MINATAR_GAMES
     },
     ("dqn", "GridWorld-v0"): {"steps": 20_000, "gamma": 0.95, "normalize_rewards": False},
@@ -214,39 +225,53 @@ PRESETS: dict[tuple[str, str], dict[str, Any]] = {
         (name, "Pendulum-v1"): {"steps": 6_000, "gamma": 0.98, "reward_scale": 0.1}
         for name in ("cql", "iql")
     },
+    **LIBRARY_PRESETS,
 }
 
 
-def _lookup(agent: str, task: Any) -> dict[str, Any]:
-    registry.agent_class(agent)
-    name = "" if task is None else registry.make(task).name
-    tuned = PRESETS.get((agent, name), {})
+def _lookup(agent: str, task: Any, accelerator: bool = False) -> dict[str, Any]:
+    fields = registry.agent_class(agent).fields()
+    task = None if task is None else registry.make(task)
+    name = "" if task is None else task.name
+    tuned = advised(agent, name) if accelerator else PRESETS.get((agent, name), {})
+    if tuned is None:
+        raise InputError(f"{agent} has no accelerator preset for {name}. There are: {COVERED}.")
+    if "privileged" in fields and task and isinstance(unwrapped(task), PlaygroundTask):
+        entries = task.observation_space
+        if isinstance(entries, dict) and PRIVILEGED in entries:
+            tuned = {**tuned, "privileged": (PRIVILEGED,)}
     return {"steps": DEFAULT_STEPS.get(agent, 50_000), **registry.AGENTS[agent][1], **tuned}
 
 
-def preset(agent: str, task: Any = None, **settings: Any) -> Agent:
+def preset(agent: str, task: Any = None, *, accelerator: bool = False, **settings: Any) -> Agent:
     """The agent of this name, with the settings tuned for `task` or else its defaults.
 
-    Keywords override either.
+    `accelerator` takes the large-scale settings that the task's library advises, which are
+    unscored here. Other keywords override any of these.
     """
-    tuned = _lookup(agent, task)
+    tuned = _lookup(agent, task, accelerator)
     del tuned["steps"]
     return registry.agent_class(agent)().replace(**{**tuned, **settings})
 
 
-def preset_steps(agent: str, task: Any = None) -> int:
+def preset_steps(agent: str, task: Any = None, *, accelerator: bool = False) -> int:
     """The step budget that goes with `preset(agent, task)`."""
-    return _lookup(agent, task)["steps"]
+    return _lookup(agent, task, accelerator)["steps"]
 
 
 # (agent, task, the values that a release gave to the settings of its preset that have changed)
-RETUNED = [("dqn", "CartPole-v1", {"n_steps": 4, "learning_rate": 1e-3})]
+RETUNED = [
+    ("dqn", "CartPole-v1", {"n_steps": 4, "learning_rate": 1e-3}),
+    *(("ppo", game, {"shared_torso": False, "steps": 8_000_000}) for game in _MINATAR_GAMES),
+]
 
 
-def earlier_presets(agent: Agent, task: Task) -> Iterator[Agent]:
-    """What the call that makes `agent` from a preset would have made in earlier releases."""
+def earlier_presets(agent: Agent, task: Task, steps: int) -> Iterator[tuple[Agent, int]]:
+    """What the call that takes `agent` and `steps` from a preset would once have taken."""
     for name, task_name, old in RETUNED:
-        if task.name == task_name and type(agent) is type(new := preset(name, task)):
-            back = {k: x for k, x in old.items() if getattr(agent, k) == getattr(new, k)}
-            if back:
-                yield agent.replace(**back)
+        if task.name == task_name and type(agent) is type(preset(name, task)):
+            now, new = agent.settings() | {"steps": steps}, _lookup(name, task)
+            back = {k: x for k, x in old.items() if now[k] == new[k]}
+            for budget in dict.fromkeys((steps, back.pop("steps", steps))):
+                if back or budget != steps:
+                    yield agent.replace(**back), budget

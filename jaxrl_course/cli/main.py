@@ -11,7 +11,7 @@ from typing import Any
 
 from jaxrl_course.cli import bench, doctor, folders, logs, train
 from jaxrl_course.cli.arguments import Parser, check_outputs, start_jax
-from jaxrl_course.core.errors import InputError
+from jaxrl_course.core.errors import InputError, SimulatorError
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -27,7 +27,10 @@ def _warn(message: Any, *_: Any, **__: Any) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Exit status 2 is a user's mistake, 130 is Ctrl-C and 143 is SIGTERM. A bug is raised."""
+    """Exit status 1 is a failed simulator, 2 a user's mistake, 130 Ctrl-C and 143 SIGTERM.
+
+    A bug is raised.
+    """
     # Importing and tracing make many objects and little garbage. Looking for it among them, as
     # the command goes and again as it exits, would take a third of a short run.
     gc.set_threshold(100_000, 50, 100)
@@ -44,6 +47,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         except (InputError, OSError) as error:
             print(f"jaxrl: error: {error}", file=sys.stderr)
             return 2
+        except SimulatorError as error:
+            print(f"jaxrl: error: {error}", file=sys.stderr)
+            return 1
         except KeyboardInterrupt:
             return 130
     return 0

@@ -14,10 +14,16 @@ def register(commands: Any) -> None:
     parser.add_argument("agent", metavar="AGENT", help="see `jaxrl list`")
     parser.add_argument("env", metavar="ENV", help="see `jaxrl list`")
     add_experiment(parser)
+    parser.add_argument(
+        "--accelerator-preset",
+        action="store_true",
+        help="start from the large-scale settings that ENV's library advises (unscored)",
+    )
     parser = command(commands, "resume", resume)
     parser.add_argument("directory", metavar="DIR")
     _add_host_options(parser)
-    command(commands, "list", list_names)
+    parser = command(commands, "list", list_names)
+    parser.add_argument("library", nargs="?", metavar="LIBRARY", help="list its ids instead")
 
 
 def add_experiment(parser: Any) -> None:
@@ -63,11 +69,11 @@ def train(args: Arguments) -> None:
 
 
 def run_experiment(args: Arguments, task: Any, **objects: Any) -> None:
-    first = args.first_seed
+    first, large = args.first_seed, getattr(args, "accelerator_preset", False)
     result = rl.run(
-        rl.preset(args.agent, task, **settings.agent_settings(args), **objects),
+        rl.preset(args.agent, task, accelerator=large, **settings.agent_settings(args), **objects),
         task,
-        rl.preset_steps(args.agent, task) if args.steps is None else args.steps,
+        rl.preset_steps(args.agent, task, accelerator=large) if args.steps is None else args.steps,
         range(first, first + args.seeds) if first else args.seeds,
         sweep=settings.sweep(args),
         directory=args.out,
@@ -101,6 +107,9 @@ def _report(args: Arguments, result: Any) -> None:
         f"Compiled in {result.compile_seconds:.1f} s, trained in {result.train_seconds:.1f} s on "
         f"{result.backend}: {rate * result.steps:,.0f} steps/s, {rate:,.2f} seeds/s."
     )
+    if "worker_utilization" in result.runs:
+        data["worker_utilization"] = busy = result.runs["worker_utilization"].mean()
+        speed += f"\nWorker utilization: {busy:.0%} of each step; the rest was waiting."
     show(args, data, lambda: f"{result}\n{speed}" if seconds else str(result))
     has_returns = args.plot and "episode_return" in result.curves
     save_plot(args.plot, result.plot if has_returns else lambda: rl.plotting.diagnostics(result))
@@ -110,8 +119,14 @@ def list_names(args: Arguments) -> None:
     """List the agents, their tuned presets and the tasks."""
     import textwrap
 
-    from jaxrl_course.catalog import presets, registry
+    from jaxrl_course.catalog import accelerator_presets, libraries, presets, registry
 
+    def fill(text: str) -> str:
+        return textwrap.fill(text, 96, break_on_hyphens=False)
+
+    if args.library:
+        ids = libraries.ids(args.library)
+        return show(args, {"tasks": ids}, lambda: fill(" ".join(ids)))
     agents, tasks = [], registry.task_ids()
     for name in registry.AGENTS:
         spaces = registry.agent_class(name).action_spaces
@@ -126,6 +141,12 @@ def list_names(args: Arguments) -> None:
             }
         )
     lines = [f"{x['agent']:19}{x['actions']:12}{' '.join(x['presets'])}".rstrip() for x in agents]
-    listed = textwrap.fill(" ".join(tasks), 96, break_on_hyphens=False)
-    text = "\n".join([f"{'AGENT':19}{'ACTIONS':12}TUNED FOR", *lines, "", "TASKS", listed])
-    show(args, {"agents": agents, "tasks": tasks}, lambda: text)
+    sections = {
+        f"{'AGENT':19}{'ACTIONS':12}TUNED FOR": "\n".join(lines),
+        "TASKS": fill(" ".join(tasks)),
+        "LIBRARIES (`jaxrl list LIBRARY` gives its ids)": " ".join(libraries.LIBRARIES),
+        "ACCELERATOR PRESETS (unscored)": fill(accelerator_presets.COVERED),
+    }
+    text = "\n\n".join(f"{title}\n{body}" for title, body in sections.items())
+    data = {"agents": agents, "tasks": tasks, "libraries": list(libraries.LIBRARIES)}
+    show(args, data, lambda: text)

@@ -12,17 +12,18 @@ import numpy as np
 import jaxrl_course
 from jaxrl_course.agents.neural import NeuralAgent
 from jaxrl_course.agents.optimizers import Optimizer
-from jaxrl_course.catalog import registry
+from jaxrl_course.catalog import libraries, registry
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.pytree import Node
 from jaxrl_course.envs.adapters import gymnax_step, gymnax_task
 from jaxrl_course.envs.adapters.gymnax_task import GymnaxTask
+from jaxrl_course.envs.adapters.library import LibraryTask
+from jaxrl_course.experiment.describe_library import LAYERS, LIBRARY, WORKERS, describe_library
 from jaxrl_course.experiment.describe_optimizer import OWN, describe_optimizer, rebuild_optimizer
 from jaxrl_course.storage.checkpoint import Arrays, key_as_data
 from jaxrl_course.storage.migrations import added_settings
 
 _MOST_INLINE = 32
-_LAYERS = "layers"
 _STAND_IN = "storage.dataset:Logged"
 
 
@@ -67,7 +68,9 @@ def describe(value: Any, arrays: Arrays) -> Any:
         if value.id:
             return {"gymnax": value.id, "settings": settings}
         made_of = [_layer(env) for env in gymnax_step.layers(value.env)]
-        return {"user_class": type(value.env).__name__, "settings": settings, _LAYERS: made_of}
+        return {"user_class": type(value.env).__name__, "settings": settings, LAYERS: made_of}
+    if isinstance(value, LibraryTask):
+        return describe_library(value, lambda option: describe(option, arrays))
     value = getattr(value, "nnx_source", value)  # As the user gave it, without its wrapper.
     name = getattr(value, "__name__", None) or type(value).__name__
     fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
@@ -125,6 +128,9 @@ def rebuild(data: Any, arrays: Mapping[str, np.ndarray], given: list[Any]) -> An
         return each(data["items"])
     if "gymnax" in data:
         return gymnax_task.from_id(data["gymnax"], each(data["settings"]))
+    if LIBRARY in data:
+        workers = {WORKERS: data[WORKERS]} if WORKERS in data else {}
+        return libraries.from_id(data[LIBRARY], each(data["settings"]) | workers)
     if "user_class" in data:
         raise NotStored(data)
     if (cls := _our_class(data["class"])) is None:
@@ -141,8 +147,8 @@ def differences(stored: Any, given: Any, path: str = "") -> Iterator[str]:
     if not (isinstance(stored, dict) and isinstance(given, dict)) or _kind(stored) != _kind(given):
         yield f"{path} is {_brief(stored)} in the folder and {_brief(given)} here"
         return
-    if _LAYERS in stored and _LAYERS in given:  # Format 1 did not record them.
-        yield from _layer_differences(stored[_LAYERS], given[_LAYERS], path)
+    if LAYERS in stored and LAYERS in given:  # Format 1 did not record them.
+        yield from _layer_differences(stored[LAYERS], given[LAYERS], path)
     if OWN in stored:
         return
     inner = next((key for key in ("settings", "items") if key in stored and key in given), None)
@@ -166,7 +172,7 @@ def differences(stored: Any, given: Any, path: str = "") -> Iterator[str]:
 
 
 def _kind(data: dict[str, Any]) -> Any:
-    keys = ("class", "user_class", "gymnax", "array", "optax", OWN)
+    keys = ("class", "user_class", "gymnax", LIBRARY, "array", "optax", OWN)
     return next((data[key] for key in keys if key in data), None)
 
 

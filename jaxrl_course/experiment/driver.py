@@ -17,9 +17,12 @@ import numpy as np
 
 from jaxrl_course.backends.hardware import Hardware
 from jaxrl_course.backends.hosts import agree, to_host
-from jaxrl_course.core.errors import InputError
+from jaxrl_course.core.errors import InputError, SimulatorError
+from jaxrl_course.envs.host.session import Session
+from jaxrl_course.envs.host.task import HostTask
 from jaxrl_course.experiment import loop, memory
 from jaxrl_course.experiment.definition import Experiment
+from jaxrl_course.experiment.hosting import Hosted
 from jaxrl_course.experiment.keeper import Keeper
 from jaxrl_course.experiment.layout import Arguments, Layout
 from jaxrl_course.experiment.outcome import Outcome
@@ -133,20 +136,39 @@ class Driver:
             program = program_for(experiment, runs[0], layout)
         if agree(self.stop.requested)[0]:
             return False
-        agent = experiment.variant(runs[0]).agent
+        _, agent, task = experiment.variant(runs[0])
         if (most := memory.most_runs(agent, program, layout, widest, self.room)) < widest:
             self.most[group] = most
             return None
 
-        arguments = layout.arguments(experiment, runs)
+        arguments, on_host = layout.arguments(experiment, runs), isinstance(task, HostTask)
         with self._timed("train_seconds"):
-            if saved:
-                run = layout.fill(self._restore(program, *saved))
-            else:
+            run = layout.fill(self._restore(program, *saved)) if saved else None
+            if run is None and not on_host:
                 run = jax.block_until_ready(program.begin(arguments, None))
         del saved
         with self.stop.holding_ctrl_c():
+            if on_host or run is None:
+                return self._advance_on_host(number, program, layout, run, done)
             return self._advance(number, program, layout, arguments, run, done)
+
+    def _advance_on_host(
+        self, number: int, program: Program, layout: Layout, saved: loop.Run | None, done: int
+    ) -> bool:
+        """`_advance` with simulators. One that fails stops training, as a signal would."""
+        runs = self.waves[number]
+        with Session(self.experiment.task.name, done) as session:
+            hosted = Hosted(program, layout, self.experiment, runs[0], session)
+            with self._timed("train_seconds"):
+                run = hosted.begin(saved, done)
+            try:
+                return self._advance(number, program, layout, hosted.arguments, run, done, hosted)
+            except SimulatorError as error:
+                self.stop.reason, kept = error, self.keeper.outcomes.get(number)
+                self.keeper.wait()
+                if hosted.sound and (kept is None or kept.iteration < hosted.sound[1]):
+                    self.keeper.keep(number, runs, *hosted.sound)
+                return False
 
     def _narrow(self, number: int, parts: list[list[int]]) -> None:
         """Replace a wave by its parts. In a folder, each goes on from the wave's checkpoint."""
@@ -167,9 +189,10 @@ class Driver:
         arguments: Arguments,
         run: loop.Run,
         done: int,
+        hosted: Hosted | None = None,
     ) -> bool:
         """Train a wave in chunks from iteration `done`. Returns False if it was stopped."""
-        runs = self.waves[number]
+        runs, trainer = self.waves[number], hosted or program
         budget, group = self.experiment.budget(runs[0]), self.group_of[runs[0]]
         ahead, unreported = Hardware.current().works_ahead, []  # A CPU has no core to spare.
         on_device = ahead and jax.process_count() == 1
@@ -177,7 +200,7 @@ class Driver:
 
         def chunk(run: loop.Run, start: int) -> tuple[loop.Run, int, int]:
             began, stop = time.perf_counter(), min(start + self.chunks[group], budget.iterations)
-            run, stop = program.advance(arguments, run, budget, start, stop)
+            run, stop = trainer.advance(arguments, run, budget, start, stop)
             jax.block_until_ready(run.log.mean)
             return run, stop, self._next_chunk(stop - start, time.perf_counter() - began)
 
@@ -202,7 +225,7 @@ class Driver:
                     return False
                 if due and done < budget.iterations:
                     self.keeper.keep_meanwhile(number, runs, run, done, on_device)
-        evaluate = program.evaluate and functools.partial(program.evaluate, arguments)
+        evaluate = trainer.evaluate and functools.partial(trainer.evaluate, arguments)
         self.keeper.keep(number, runs, run, done, evaluate)
         return True
 

@@ -10,6 +10,7 @@ from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.settings import POSITIVE, check_type, checked
 from jaxrl_course.core.types import Key
 from jaxrl_course.envs.check import check_indices, check_shapes
+from jaxrl_course.envs.host.task import simulating
 from jaxrl_course.envs.spaces import Indices
 from jaxrl_course.envs.task import Task, actions_of
 from jaxrl_course.experiment import loop
@@ -57,5 +58,6 @@ def evaluate(policy: Policy, task: Any, episodes: int = 128, seed: int = 0) -> "
     import pandas as pd
 
     task, episodes, key = checked_play(policy, task, episodes, seed)
-    totals = jax.jit(loop.evaluate_policy, static_argnums=3)(task, policy, key, episodes)
-    return pd.DataFrame(jax.device_get(totals))
+    with simulating(task) as task:
+        totals = jax.jit(loop.evaluate_policy, static_argnums=3)(task, policy, key, episodes)
+        return pd.DataFrame(jax.device_get(totals))

@@ -15,6 +15,7 @@ from jaxrl_course.backends.sharding import LANE_AXIS
 from jaxrl_course.backends.training import kernel_takes
 from jaxrl_course.core.trees import take
 from jaxrl_course.core.types import Tree
+from jaxrl_course.envs.host.task import HostTask
 from jaxrl_course.experiment.definition import Experiment
 from jaxrl_course.experiment.sizes import size_setting, state_shapes, work_bytes
 from jaxrl_course.networks.modules import Torso
@@ -148,6 +149,8 @@ def spreads_lanes(experiment: Experiment, run: int, devices: int | None = None) 
     would repeat all of the work.
     """
     _, agent, task = experiment.variant(run)
+    if isinstance(task, HostTask):
+        return False
     sizes = devices or jax.device_count(), size_setting(agent, "num_envs", 1)
     threaded = is_native(agent) and task._cheap
     large = Hardware.current().spreads(*sizes, experiment.steps_per_iteration(run), threaded)

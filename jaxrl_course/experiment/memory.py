@@ -16,6 +16,7 @@ from jaxrl_course.backends.hardware import Hardware, device_memory, host_memory
 from jaxrl_course.backends.hosts import agree
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.trees import nbytes
+from jaxrl_course.envs.host.task import HostTask
 from jaxrl_course.experiment.definition import Experiment
 from jaxrl_course.experiment.layout import Layout
 from jaxrl_course.experiment.program import Program
@@ -69,6 +70,8 @@ def plan(experiment: Experiment, room: Room) -> list[list[int]]:
         if work // _WORK_OVERSTATED > room.device:
             raise _refuse(work, room.device, work_settings(agent))
         held = Held.of(state_shapes(agent, task), experiment.log_points)
+        if isinstance(task, HostTask):  # A copy is kept, to be saved if a simulator fails.
+            held = Held(2 * held.replay, 2 * held.rest)
         larger = "buffer_size" if held.replay > held.rest else "hidden, num_envs or log_points"
         if held.total > room.device:
             raise _refuse(held.total, room.device, larger)
@@ -79,7 +82,8 @@ def plan(experiment: Experiment, room: Room) -> list[list[int]]:
         fitting = Hardware.current().widest_wave(
             room.device, least, held.total, agent.vectorize_runs
         )
-        waves += evenly(runs, min(fitting, saved))
+        # Simulators on the host gain nothing from a second run beside them.
+        waves += evenly(runs, 1 if isinstance(task, HostTask) else min(fitting, saved))
     return waves
 
 

@@ -65,6 +65,12 @@ class Outcome:
         step = (iteration + 1) * self.experiment.steps_per_iteration(self.runs[0])
         return np.where(iteration >= 0, step, at_end)
 
+    def overall(self, metric: str) -> np.ndarray:
+        """Each run's mean of a metric over all of its training, or NaN."""
+        blank = np.zeros((len(self.runs), 1))
+        mean, count = (self.arrays.get(x + metric, blank) for x in (LOG_MEAN, LOG_COUNT))
+        return (mean * count).sum(1) / np.where(count.any(1), count.sum(1), np.nan)
+
     def labels(self) -> dict[str, Any]:
         """The columns that say which run is which."""
         experiment = self.experiment

@@ -11,6 +11,7 @@ from jaxrl_course.catalog import registry
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.trees import take
 from jaxrl_course.core.types import Key, Tree
+from jaxrl_course.envs.host.task import HostTask
 from jaxrl_course.envs.task import Task, reset_task, step_task
 from jaxrl_course.experiment import loop
 from jaxrl_course.experiment.describe import NotStored, rebuild
@@ -53,6 +54,8 @@ def replay_records(dataset: Dataset, task: Any = None) -> Dataset:
     for source in dataset.sources:
         key, stop = key_of_seed(source["seed"]), first + source["episodes"]
         run_task = loop.task_of_run(recorded_task(source, task), key)
+        if isinstance(run_task, HostTask):
+            raise InputError(f"{run_task.name} runs on the host: only tasks in JAX are replayed.")
         for batch, start in enumerate(range(first, stop, BATCH)):
             rows = slice(start, min(start + BATCH, stop))
             again = _replay(run_task, take(actions, rows), jax.random.fold_in(key, 4 + batch))

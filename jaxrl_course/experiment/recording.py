@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxrl_course.core.trees import take
 from jaxrl_course.core.types import FROM_POLICY, Key, Tree
+from jaxrl_course.envs.host.task import simulating
 from jaxrl_course.envs.task import Task
 from jaxrl_course.experiment import loop
 from jaxrl_course.experiment.describe import describe
@@ -17,7 +18,7 @@ from jaxrl_course.experiment.evaluation import checked_play
 from jaxrl_course.networks.policy import Policy
 from jaxrl_course.rollout.episodes import play_new
 from jaxrl_course.storage.dataset import Dataset
-from jaxrl_course.storage.provenance import versions
+from jaxrl_course.storage.provenance import distribution_of, versions
 
 BATCH = 256  # episodes recorded at once, which bounds the memory for their padding
 
@@ -63,12 +64,12 @@ def record(
     if epsilon is not None:
         policy = policy._with_epsilon(epsilon)
     described, size, parts = describe(task, {}), min(episodes, BATCH), []
-    play = _play.lower(
-        run_task := loop.task_of_run(task, key), policy, key, size, not deterministic
-    ).compile()
+    run_task = loop.task_of_run(task, key)
+    play = _play.lower(run_task, policy, key, size, not deterministic).compile()
     for batch, start in enumerate(range(0, episodes, size)):
         began = time.perf_counter()
-        played = jax.device_get(play(run_task, policy, jax.random.fold_in(key, 4 + batch)))
+        with simulating(run_task) as playing:
+            played = jax.device_get(play(playing, policy, jax.random.fold_in(key, 4 + batch)))
         seconds = time.perf_counter() - began
         share = seconds / max(played[0][1].sum(), 1)
         (fields, kept), reason = take(played, slice(episodes - start))
@@ -79,10 +80,11 @@ def record(
             "seconds": np.float32(share) * length.astype(np.float32),
         }
         parts.append(Dataset(**take(fields, kept), **each))
+    maker = distribution_of(task) or ("gymnax" if "gymnax" in described else "jaxrl-course")
     source = {
         "episodes": episodes,
         "task": described,
-        "task_version": versions()["gymnax" if "gymnax" in described else "jaxrl-course"],
+        "task_version": versions(maker)[maker],
         "seed": int(seed),
         "policy_version": policy_version
         or _digest([np.asarray(x).tolist() for x in jax.tree.leaves(policy.network)]),

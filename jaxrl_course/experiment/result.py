@@ -11,10 +11,11 @@ from jaxrl_course.agents.agent import Agent, State
 from jaxrl_course.analysis import stats
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.settings import POSITIVE, checked
+from jaxrl_course.envs.host.task import UTILIZATION, simulating
 from jaxrl_course.envs.task import Task
 from jaxrl_course.experiment import loop
 from jaxrl_course.experiment.definition import Experiment
-from jaxrl_course.experiment.outcome import EVALUATION, Outcome
+from jaxrl_course.experiment.outcome import EVALUATION, LOG_MEAN, Outcome
 from jaxrl_course.networks.policy import Policy
 from jaxrl_course.rollout.lanes import RETURN
 
@@ -79,6 +80,8 @@ class Result:
             table[f"metric.{name}" if name in table else name] = np.where(
                 self.diverged, np.nan, found
             )
+        if any(LOG_MEAN + UTILIZATION in outcome.arrays for outcome in self._outcomes):
+            table[UTILIZATION] = self._gather(lambda outcome: outcome.overall(UTILIZATION))
         table["diverged"] = self.diverged
         table["diverged_at_step"] = pd.array(self._diverged_at, dtype="Int64")
         return table
@@ -155,7 +158,9 @@ class Result:
         for run in sorted(run for outcome in self._outcomes for run in outcome.runs):
             values, (_, agent, task) = self._experiment.label(run), self._experiment.variant(run)
             state = self._acting_state(run)
-            means = _evaluate(agent, task, self._key(run), state, episodes=episodes)
+            with simulating(task) as task:
+                means = _evaluate(agent, task, self._key(run), state, episodes=episodes)
+                means = jax.device_get(means)
             scores = {name: np.nan if self.diverged[run] else float(x) for name, x in means.items()}
             rows.append({"run": run, "seed": self._experiment.seed(run), **values, **scores})
         return pd.DataFrame(rows)

@@ -17,7 +17,10 @@ from jaxrl_course.backends.strategy import for_any_device
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.settings import NON_NEGATIVE, POSITIVE, checked
 from jaxrl_course.core.types import Key
+from jaxrl_course.envs.adapters.jumanji_task import JumanjiTask
 from jaxrl_course.envs.check import check_indices
+from jaxrl_course.envs.host.task import HostTask
+from jaxrl_course.envs.wrappers import unwrapped
 from jaxrl_course.experiment import loop, memory
 from jaxrl_course.experiment.definition import Experiment
 from jaxrl_course.experiment.driver import Driver
@@ -43,6 +46,8 @@ def train(
     `jax.random.key(seed)` it draws the same random numbers as that seed does in `run`.
     """
     experiment = Experiment.of(agent, task, steps, 1, None, 0, log_points)
+    if isinstance(experiment.task, HostTask):
+        raise InputError(f"{experiment.task.name} runs on the host, and is not pure: use rl.run.")
     experiment.check()
     agent, task, key, budget = (
         experiment.agent,
@@ -103,6 +108,8 @@ def run(
     experiment = Experiment.of(agent, task, steps, seeds, sweep, eval_episodes, log_points)
     checkpoint_seconds = checked("checkpoint_seconds", checkpoint_seconds, "float", NON_NEGATIVE)
     memory_limit = checked("memory_limit", memory_limit, "int | None", POSITIVE)
+    if isinstance(experiment.task, HostTask) and jax.process_count() > 1:
+        raise InputError(f"{experiment.task.name} runs on one host, and this job has several.")
     folder = None if directory is None else Folder(directory)
     memory.check_count(experiment)
     experiment = experiment if folder is None else as_it_began(folder, experiment)
@@ -181,6 +188,8 @@ def _warn_of_faults(result: Result) -> None:
             f"{count} of {len(result.diverged)} runs diverged; `result.runs` says at which step."
         )
         warnings.warn(message, stacklevel=3)
+    if isinstance(unwrapped(result._experiment.task), JumanjiTask):
+        return  # There, a state that allows nothing is a dead end, and part of the game.
     if any(np.any(o.arrays.get(LOG_MEAN + NO_VALID_ACTION, 0) > 0) for o in result._outcomes):
         warnings.warn(
             "The task showed states whose action_mask allows no action, and an arbitrary one was "

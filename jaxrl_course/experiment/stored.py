@@ -18,6 +18,7 @@ from jaxrl_course.experiment.outcome import Outcome
 from jaxrl_course.storage import checkpoint, migrations, npz
 from jaxrl_course.storage.checkpoint import Arrays
 from jaxrl_course.storage.folder import IDENTITY, INPUTS, MANIFEST, Folder
+from jaxrl_course.storage.provenance import distribution_of
 
 
 def stored_experiment(
@@ -89,13 +90,14 @@ def as_it_began(folder: Folder, experiment: Experiment) -> Experiment:
     """`experiment`, but with the earlier form of its preset if the folder holds that."""
     if not folder.begun:
         return experiment
-    for agent in earlier_presets(experiment.agent, experiment.task):
-        stored = folder.read()["agent"]
-        if not any(differences(stored, describe(agent, {}))):
-            changes = "; ".join(differences(stored, describe(experiment.agent, {}), "agent"))
+    for agent, steps in earlier_presets(experiment.agent, experiment.task, experiment.steps):
+        stored = {name: folder.read()[name] for name in ("agent", "steps")}
+        if not any(differences(stored, {"agent": describe(agent, {}), "steps": steps})):
+            given = {"agent": describe(experiment.agent, {}), "steps": experiment.steps}
+            changes = "; ".join(differences(stored, given))
             message = f"{folder.path} began with an earlier preset, and keeps it: {changes}."
             warnings.warn(message, stacklevel=3)
-            return dataclasses.replace(experiment, agent=agent)
+            return dataclasses.replace(experiment, agent=agent, steps=steps)
     return experiment
 
 
@@ -112,7 +114,7 @@ def claim(folder: Folder, experiment: Experiment, waves: Sequence[Sequence[int]]
             _split_mixed_waves(folder, experiment)
             yield
             return
-        folder.create(identity, arrays, waves)
+        folder.create(identity, arrays, waves, distribution_of(experiment.task))
         try:
             yield
         except InputError:  # Found while compiling. The mended call must be able to use the folder.

@@ -94,7 +94,9 @@ class Folder:
                         raise InputError(f"Another process is writing {self.path}.") from None
             yield
 
-    def create(self, identity: dict[str, Any], arrays: Arrays, waves: Any) -> None:
+    def create(
+        self, identity: dict[str, Any], arrays: Arrays, waves: Any, library: str | None = None
+    ) -> None:
         for name in (CHECKPOINTS, INPUTS, RUNS, METRICS):
             if (self.path / name).exists():
                 raise InputError(
@@ -107,7 +109,7 @@ class Folder:
             **dict.fromkeys(("duration_seconds", "compile_seconds", "train_seconds"), 0.0),
             "backend": jax.default_backend(),
             "devices": [device.device_kind for device in jax.devices()],
-            "versions": versions(),
+            "versions": versions(library),
             "git_commit": git_commit(),
             **identity,
             "waves": waves,

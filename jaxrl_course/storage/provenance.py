@@ -4,6 +4,10 @@ import importlib.metadata
 import platform
 import subprocess
 
+from jaxrl_course.envs.adapters.library import LibraryTask
+from jaxrl_course.envs.task import Task
+from jaxrl_course.envs.wrappers import unwrapped
+
 _PACKAGES = (
     "jaxrl-course",
     "jax",
@@ -16,8 +20,15 @@ _PACKAGES = (
 )
 
 
-def versions() -> dict[str, str]:
-    found = {name: importlib.metadata.version(name) for name in _PACKAGES}
+def distribution_of(task: Task) -> str | None:
+    """The outside library that a task's adapter serves."""
+    inner = unwrapped(task)
+    return inner.library if isinstance(inner, LibraryTask) else None
+
+
+def versions(library: str | None = None) -> dict[str, str]:
+    names = (*_PACKAGES, library) if library else _PACKAGES
+    found = {name: importlib.metadata.version(name) for name in names}
     return {"python": platform.python_version(), **found}
 
 

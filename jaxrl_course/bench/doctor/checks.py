@@ -84,7 +84,7 @@ def _largest_gap(first: Result, second: Result) -> float:
 def memory_holds() -> Finding:
     """Train a DQN with large buffers and large temporary arrays, and watch the memory."""
     sizes = {"atoms": 64, "batch_size": 256, "buffer_size": 2**21, "updates_per_step": 1}
-    agent = presets.preset("dqn", distribution="quantile", warmup_steps=0, **sizes)
+    agent = presets.preset("dqn", distribution="quantile", warmup_steps=0).replace(**sizes)
     experiment = Experiment.of(agent, "CartPole-v1", 1, 8, None, 0, 100)
     seeds = len(memory.plan(experiment, memory.Room.find(None, saves=False))[0])  # one wave
     layout = Layout.of(experiment, 0, seeds)

@@ -1,0 +1,54 @@
+"""Presets for other libraries' tasks, tuned for two CPU cores on seeds below 1,000."""
+
+from typing import Any
+
+_PHYSICS = {"num_envs": 256, "rollout_length": 32, "minibatches": 8, "stagger_episodes": True}
+_CARTPOLE = {**_PHYSICS, "entropy_coef": 0.003}
+_GRID = {"hidden": (64,), "activation": "relu", "shared_torso": True}
+
+# (agent, task) -> settings, with the budget as `steps`
+LIBRARY_PRESETS: dict[tuple[str, str], dict[str, Any]] = {
+    ("ppo", "playground/CartpoleBalance"): {**_CARTPOLE, "steps": 1_000_000},
+    ("ppo", "playground/CartpoleSwingup"): {**_CARTPOLE, "steps": 2_000_000},
+    ("ppo", "brax/inverted_pendulum"): {"steps": 300_000, "num_envs": 64, "minibatches": 16},
+    ("ppo", "brax/hopper"): {
+        "steps": 600_000,
+        "num_envs": 64,
+        "minibatches": 16,
+        "epochs": 8,
+        "gamma": 0.995,
+        "learning_rate": 1.5e-3,
+        "entropy_coef": 0.0,
+    },
+    ("ppo", "jumanji/Snake-v1"): {
+        **_GRID,
+        "steps": 300_000,
+        "num_envs": 64,
+        "rollout_length": 32,
+        "epochs": 2,
+        "minibatches": 8,
+        "gamma": 0.97,
+    },
+    # PPO earns more while it samples, but scored less than this with its likeliest actions.
+    ("pqn", "craftax/Craftax-Classic-Symbolic-v1"): {
+        "steps": 1_800_000,
+        "hidden": (128, 64),
+        "num_envs": 64,
+        "rollout_length": 16,
+        "epochs": 2,
+        "minibatches": 4,
+        "gamma": 0.9,
+        "trace_lambda": 0.5,
+        "exploration_fraction": 0.15,
+    },
+    ("ppo", "navix/Navix-DoorKey-5x5-v0"): {**_GRID, "steps": 400_000, "num_envs": 32},
+    ("ppo", "gymnasium/CartPole-v1"): {"steps": 50_000},
+    ("ppo", "gymnasium/LunarLander-v3"): {
+        "steps": 600_000,
+        "rollout_length": 256,
+        "minibatches": 16,
+        "gamma": 0.999,
+        "trace_lambda": 0.98,
+        "learning_rate": 1.5e-3,
+    },
+}
