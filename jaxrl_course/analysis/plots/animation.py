@@ -1,4 +1,4 @@
-"""An episode as a GIF, drawn from its observations."""
+"""An episode as a GIF, drawn from its observations or by its library."""
 
 import os
 from collections.abc import Callable
@@ -10,10 +10,12 @@ import numpy as np
 from matplotlib import colormaps
 from PIL import Image, ImageDraw, UnidentifiedImageError
 
+from jaxrl_course.analysis.plots.filming import filmed
 from jaxrl_course.analysis.plots.grids import COLOURS
 from jaxrl_course.catalog.registry import make
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.settings import check_type
+from jaxrl_course.envs.adapters.library import LibraryTask
 from jaxrl_course.envs.gridworld import GridWorld, parse
 from jaxrl_course.envs.wrappers import StackObservations, Wrapper, unwrapped
 from jaxrl_course.networks.modules import is_image
@@ -119,6 +121,10 @@ def _check_replaceable(path: Path) -> None:
         raise InputError(f"{path} exists and is not a picture. Choose another file.") from None
 
 
+def _save(frames: list[Image.Image], path: str | os.PathLike[str], pause: int) -> None:
+    frames[0].save(path, "GIF", save_all=True, append_images=frames[1:], duration=pause, loop=0)
+
+
 def render(policy: Policy, task: Any, path: str | os.PathLike[str], seed: int = 0) -> float:
     """Write one deterministic episode as a GIF of up to 1,000 frames, and return its return."""
     if isinstance(path, str | os.PathLike):
@@ -126,6 +132,10 @@ def render(policy: Policy, task: Any, path: str | os.PathLike[str], seed: int = 
     check_type("policy", policy, Policy, "an rl.Policy, such as result.policy() returns")
     task = make(task)
     inner = unwrapped(task)
+    if isinstance(inner, LibraryTask):
+        pictures, pause, score = filmed(policy, task, jax.random.key(seed), MOST_FRAMES)
+        _save(list(map(_cells, pictures)), path, pause)
+        return score
     paint = _painter(inner)
     played = collect(
         task, policy, jax.random.key(seed), episodes=1, deterministic=True, record=True
@@ -136,7 +146,6 @@ def render(policy: Policy, task: Any, path: str | os.PathLike[str], seed: int = 
         if isinstance(task, StackObservations):
             seen = seen[..., -seen.shape[-1] // task.frames :]
         task = task.task
-    first, *rest = map(paint, seen)
     pause = 300 if isinstance(inner, GridWorld) else 100 if paint is _channels else 30
-    first.save(path, "GIF", save_all=True, append_images=rest, duration=pause, loop=0)
+    _save(list(map(paint, seen)), path, pause)
     return float(played.totals["episode_return"][0])

@@ -1,0 +1,76 @@
+"""An episode of another library's task, as that library draws it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from jaxrl_course.core.errors import InputError
+from jaxrl_course.core.trees import take
+from jaxrl_course.core.types import Key, Tree
+from jaxrl_course.envs.adapters.brax_task import BraxTask
+from jaxrl_course.envs.adapters.gymnasium_task import GymnasiumTask
+from jaxrl_course.envs.adapters.library import Picture
+from jaxrl_course.envs.host.session import Session
+from jaxrl_course.envs.task import Task
+from jaxrl_course.envs.wrappers import Wrapper, unwrapped
+from jaxrl_course.networks.policy import Policy
+from jaxrl_course.rollout.episodes import episode_keys, task_keys
+from jaxrl_course.rollout.lanes import RETURN, Lanes, start_lanes, step_lanes
+
+
+def filmed(policy: Policy, task: Task, key: Key, most: int) -> tuple[list[Picture], int, float]:
+    """The first `most` pictures, the milliseconds to show each, and the episode's return."""
+    if isinstance(task, GymnasiumTask):
+        return _filmed_on_host(policy, task, key, most)
+    inner: Any = unwrapped(task)
+    states, score = _play(policy, task, key, most, lambda lanes: _own_state(task, lanes))
+    return inner.pictures(states), 30 if isinstance(inner, BraxTask) else 200, score
+
+
+def _own_state(task: Task, lanes: Lanes) -> Tree:
+    state = take(jax.device_get(lanes.state), 0)
+    while isinstance(task, Wrapper):
+        task, state = task.task, state[0]
+    return state
+
+
+def _filmed_on_host(
+    policy: Policy, task: GymnasiumTask, key: Key, most: int
+) -> tuple[list[Picture], int, float]:
+    task = task.replace(workers=0)
+    if "render_mode" in task.settings():
+        task = task.replace(render_mode="rgb_array")
+    with Session(task.name) as session:
+
+        def picture(lanes: Lanes) -> Picture:
+            jax.block_until_ready(lanes)
+            drawn = session.attempt(lambda: session.lanes.render())
+            session.check()
+            if getattr(drawn, "ndim", 0) != 3:
+                raise InputError(f'{task.name} cannot be drawn without render_mode="rgb_array".')
+            return drawn[..., :3].copy()
+
+        pictures, score = _play(policy, task.in_session(session), key, most, picture)
+        session.check()
+    return pictures, 30, score
+
+
+def _play(
+    policy: Policy, task: Task, key: Key, most: int, look: Callable[[Lanes], Any]
+) -> tuple[list[Any], float]:
+    """The episode that `collect` plays from this key, one step at a time."""
+    reset_keys, keys = episode_keys(key, 1)
+
+    @jax.jit
+    def step(task: Task, policy: Policy, lanes: Lanes) -> tuple[Lanes, Any]:
+        lanes, transition = step_lanes(task, policy, lanes, None, task_keys(keys, lanes.time))
+        return lanes, transition.done[0]
+
+    lanes, done = jax.jit(start_lanes, static_argnums=3)(task, policy, reset_keys, True), False
+    seen = [look(lanes)]
+    while not done:
+        lanes, done = step(task, policy, lanes)
+        if len(seen) < most:
+            seen.append(look(lanes))
+    return seen, float(lanes.totals[RETURN][0])
