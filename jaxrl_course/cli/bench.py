@@ -4,6 +4,7 @@ from typing import Any
 
 from jaxrl_course.cli.arguments import Arguments, add_plot, command
 from jaxrl_course.cli.output import save_plot, show, table
+from jaxrl_course.core.errors import InputError
 
 _WORKLOADS = [
     "constant",
@@ -49,6 +50,7 @@ def register(commands: Any) -> None:
     source = parsers[2].add_mutually_exclusive_group().add_argument
     source("--durations", type=float, nargs="+", metavar="T", help="schedule these, in order")
     source("--file", metavar="FILE", help="or those in a CSV, xlsx, JSON or Parquet file")
+    source("--training", action="store_true", help="only train on simulators with uneven steps")
     add("--column", default="duration", help="of that file (default duration)")
     add("--workers", type=int, default=4, metavar="N", help="default 4")
     add(
@@ -104,13 +106,18 @@ def seeds(args: Arguments) -> None:
 def straggler(args: Arguments) -> None:
     """What waiting for the slowest rollout costs.
 
-    With durations it schedules them. Without, it times the three collectors on the device, and
-    real workers on the durations 1 1 2 8.
+    With durations it schedules them. Without, it times the three collectors on the device,
+    real workers on the durations 1 1 2 8, and PPO on simulators whose steps take uneven times.
     """
     from jaxrl_course import plotting
     from jaxrl_course.analysis import stragglers
-    from jaxrl_course.bench import measure, straggler
+    from jaxrl_course.bench import measure, straggler, uneven
 
+    if args.training:
+        if args.plot:
+            raise InputError("--training gives a table, and no picture: leave out --plot.")
+        rows = uneven.in_training(args.workers)
+        return show(args, {"training": rows}, lambda: table(rows))
     given = stragglers.read_durations(args.file, args.column) if args.file else args.durations
     durations = [1, 1, 2, 8] if given is None else given
     host = straggler.on_host(
@@ -119,9 +126,10 @@ def straggler(args: Arguments) -> None:
     text = table([{"schedule": mode, **row} for mode, row in host.items()])
     if given is None:
         report = measure.report(straggler.on_device(args.workloads, args.lanes, args.repeats))
-        _report(
-            args, report | host, "collectors", f"\nReal workers, durations 1 1 2 8:\n{text}\n\n"
-        )
+        rows = uneven.in_training(args.workers)
+        more = f"\nReal workers, durations 1 1 2 8:\n{text}\n"
+        more += f"\nPPO on Gymnasium workers, and their utilization:\n{table(rows)}\n\n"
+        _report(args, report | host | {"training": rows}, "collectors", more)
     else:
         show(args, host, lambda: text)
         save_plot(
