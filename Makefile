@@ -11,10 +11,13 @@ QUICK_XLA = JAX_DISABLE_MOST_OPTIMIZATIONS=1 JAX_TRACEBACK_IN_LOCATIONS_LIMIT=0 
 	--xla_cpu_parallel_codegen_split_count=1 $(call OLD_EMITTERS,$(1))"
 PEER_PINS := grep -E '^(jax|jaxlib|flax|optax|distrax|tfp-nightly)==' constraints.txt
 CUDA ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),cuda13)
+# The newest that Brax's trainer runs on. It calls `device_put_replicated`, which 0.10 removed.
+BRAX_JAX := 0.9.2
 REJAX := rejax==0.1.3 gymnax==0.0.9
+LIBRARIES := playground,brax,jumanji,craftax,navix,gymnasium
 QUICK_TESTS := -m "not slow" tests notebooks/01_*.ipynb
 
-.PHONY: demo test test-all test-floors test-sanitized lint bench gpu-check package-check
+.PHONY: demo test test-all test-floors test-sanitized lint bench scores sweep gpu-check package-check
 
 demo: $(READY)
 	mkdir -p runs
@@ -23,8 +26,8 @@ demo: $(READY)
 test: lint
 	$(call QUICK_XLA,.venv) $(call PYTEST,.venv) $(QUICK_TESTS)
 
-test-all: lint
-	$(call PYTEST,.venv) -rP tests notebooks
+test-all: lint .venv-all/.ready
+	$(call PYTEST,.venv-all) -rP tests notebooks
 
 test-floors: .venv-floors/.ready
 	$(call QUICK_XLA,.venv-floors) $(call PYTEST,.venv-floors) $(QUICK_TESTS)
@@ -46,10 +49,19 @@ lint: $(READY)-dev
 
 # `make bench PARTS="rejax scaling"` runs only those parts.
 # With an NVIDIA GPU, every side gets CUDA. For an older driver, add CUDA=cuda12.
-bench: $(READY) .venv-rejax/.ready .venv-sb3/.ready
-	$(if $(CUDA),for env in .venv .venv-rejax .venv-sb3; do \
-		$$env/bin/pip install --quiet -c .venv-rejax/pins.txt "jax[$(CUDA)]" || exit; done)
-	$(BIN)/python benchmarks/run.py $(PARTS)
+bench: .venv-all/.ready .venv-rejax/.ready .venv-sb3/.ready .venv-brax/.ready
+	$(if $(CUDA),for env in .venv-all .venv-rejax .venv-sb3; do \
+		$$env/bin/pip install --quiet -c .venv-rejax/pins.txt "jax[$(CUDA)]" || exit; done; \
+		.venv-brax/bin/pip install --quiet "jax[$(CUDA)]==$(BRAX_JAX)")
+	.venv-all/bin/python benchmarks/run.py $(PARTS)
+
+# The table of docs/scores.md. `make scores ROWS="brax MinAtar"` trains only tasks with those words.
+scores: .venv-all/.ready
+	.venv-all/bin/python benchmarks/scores.py $(ROWS)
+
+# Which ids load and step. `make sweep ROWS=navix` tries only that library.
+sweep: .venv-all/.ready
+	.venv-all/bin/python tests/sweep_ids.py $(ROWS)
 
 # Compiles for H100s, and needs none. `make gpu-check CASES="W3 td3"` does only those cases.
 gpu-check: .venv-gpu/.ready
@@ -65,6 +77,12 @@ $(READY): $(INSTALLED)
 
 $(READY)-dev: $(READY)
 	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev]"
+	touch $@
+
+# With every library's environments.
+.venv-all/.ready: $(INSTALLED)
+	$(PYTHON) -m venv .venv-all
+	.venv-all/bin/pip install --quiet -c constraints.txt -e ".[dev,$(LIBRARIES)]"
 	touch $@
 
 # NumPy, SciPy and pandas at the lowest versions that pyproject.toml allows; the rest as pinned.
@@ -92,6 +110,13 @@ $(READY)-dev: $(READY)
 .venv-sb3/.ready: constraints.txt
 	$(PYTHON) -m venv .venv-sb3
 	$(PEER_PINS) > .venv-sb3/pins.txt
+	grep -E '^(gymnasium|box2d)==' constraints.txt >> .venv-sb3/pins.txt
 	.venv-sb3/bin/pip install --quiet -c .venv-sb3/pins.txt \
-		torch==2.13.0 stable-baselines3==2.9.2 sbx-rl==0.28.0
+		torch==2.13.0 stable-baselines3==2.9.2 sbx-rl==0.28.0 "gymnasium[box2d]"
+	touch $@
+
+.venv-brax/.ready: constraints.txt
+	$(PYTHON) -m venv .venv-brax
+	grep -E '^(brax|playground|mujoco|mujoco-mjx)==' constraints.txt > .venv-brax/pins.txt
+	.venv-brax/bin/pip install --quiet -c .venv-brax/pins.txt jax==$(BRAX_JAX) playground
 	touch $@

@@ -1,4 +1,4 @@
-"""jaxrl-course beside rejax, SBX and its own last release, at equal work on equal cores."""
+"""jaxrl-course beside its peers and its own last release, at equal work on equal cores."""
 
 import statistics
 import sys
@@ -6,10 +6,11 @@ from typing import Any
 
 import jax
 from peers.workloads import sized
-from sides import REJAX, SB3, Side, ours, released, take_turns
+from sides import BRAX, REJAX, SB3, Side, ours, released, take_turns
 
 from jaxrl_course.backends.cpu import library
 from jaxrl_course.backends.hardware import Hardware
+from jaxrl_course.backends.startup import cpu_cores
 
 HEADLINE = ("W1", "W2", "W3-small", "W4-small")
 OTHERS = ("PPO-deep", "PPO-wide", "PQN", "TD3", "solved", "solved-tuned")
@@ -21,7 +22,7 @@ def beside(name: str, layouts: list[Side], rounds: int, **more: Side) -> dict[st
         layouts = sorted(layouts, key=lambda side: side.ask("train"))
         for side in layouts[2:]:
             side.process.communicate()
-    sides, layouts = {"ours": ours(name), **more}, layouts[:2]
+    sides, layouts = {"ours": more.pop("ours", None) or ours(name), **more}, layouts[:2]
     take_turns([*sides.values(), *layouts], rounds)
     found = {label: side.finish() for label, side in sides.items()}
     layouts.sort(key=lambda side: statistics.median(side.times))
@@ -64,6 +65,28 @@ def sbx() -> dict[str, Any]:
         name: beside(name, [Side(SB3, "with_sbx.py", name, period) for period in ("1", "8")], 2)
         for name in ("SAC-one", "SAC-wide")
     }
+
+
+def seed_by_seed(name: str) -> Side:
+    return Side(sys.executable, "with_ours_seed_by_seed.py", name)
+
+
+def brax() -> dict[str, Any]:
+    """Brax's trainer gets one device and, if we have more, as many as we do."""
+    layouts = [
+        Side(BRAX, "with_brax.py", "Playground", count, JAX_NUM_CPU_DEVICES=count)
+        for count in sorted({"1", str(jax.device_count())} if Hardware.current().kernel else {"1"})
+    ]
+    return {"Playground": beside("Playground", layouts, 3, ours=seed_by_seed("Playground"))}
+
+
+def sb3() -> dict[str, Any]:
+    found, cores = {}, str(cpu_cores())
+    for name in ("Gymnasium-CartPole", "Gymnasium-LunarLander"):
+        choices = ("dummy", "1"), ("dummy", cores), ("subprocess", "1")
+        layouts = [Side(SB3, "with_sb3_ppo.py", name, *choice) for choice in choices]
+        found[name] = beside(name, layouts, 3, ours=seed_by_seed(name))
+    return found
 
 
 def release() -> dict[str, Any]:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import against_peers
 import cold_start
+import collecting
 import engine
 import matplotlib
 import small_methods
@@ -19,6 +20,11 @@ PARTS = {
     "rejax": against_peers.rejax,
     "rejax-others": against_peers.rejax_others,
     "sbx": against_peers.sbx,
+    "brax": against_peers.brax,
+    "sb3": against_peers.sb3,
+    "collecting": collecting.collecting,
+    "resets": collecting.resets,
+    "stagger": collecting.stagger,
     "release": against_peers.release,
     "cold-start": cold_start.cold_start,
     "convolution": engine.convolution,

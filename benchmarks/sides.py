@@ -15,7 +15,7 @@ import jax
 
 PEERS = Path(__file__).parent / "peers"
 ROOT = PEERS.parent.parent
-REJAX, SB3 = (ROOT / f".venv-{name}" / "bin" / "python" for name in ("rejax", "sb3"))
+REJAX, SB3, BRAX = (ROOT / f".venv-{name}" / "bin" / "python" for name in ("rejax", "sb3", "brax"))
 RELEASE = "baab95c"
 SOLVED = 475  # a CartPole return
 
@@ -57,6 +57,7 @@ class Side:
             "compile_seconds": self.compile_seconds,
             "median_return": statistics.median(score["returns"]),
             "seconds": self.times,
+            **({"each_seed": score["each"]} if "each" in score else {}),
         }
 
 
