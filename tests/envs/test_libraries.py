@@ -1,5 +1,6 @@
 """The adapters beside their libraries. Those that need an extra run in `make test-all`."""
 
+import importlib.util
 import json
 import sys
 
@@ -20,7 +21,8 @@ TINY = rl.PPO(hidden=(8,), num_envs=4, rollout_length=8, epochs=1, minibatches=1
 
 
 def library(prefix, module=None):
-    pytest.importorskip(libraries.LIBRARIES[prefix][0])
+    if not importlib.util.find_spec(libraries.LIBRARIES[prefix][0]):
+        pytest.skip(f"The extra {prefix} is not installed.")
     return libraries.adapter(prefix).need(module or libraries.LIBRARIES[prefix][0])
 
 

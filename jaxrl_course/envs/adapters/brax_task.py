@@ -44,8 +44,7 @@ class BraxTask(LibraryTask):
     @classmethod
     def need(cls, module: str) -> Any:
         # MuJoCo chooses how to draw as it is imported, and by default wants a screen.
-        undecided = "mujoco" not in sys.modules and "MUJOCO_GL" not in os.environ
-        if undecided and "DISPLAY" not in os.environ and ctypes.util.find_library("EGL"):
+        if "mujoco" not in sys.modules and _lacks_a_screen() and ctypes.util.find_library("EGL"):
             os.environ["MUJOCO_GL"] = "egl"
         return super().need(module)
 
@@ -112,12 +111,20 @@ class BraxTask(LibraryTask):
 
     def pictures(self, states: Sequence[Tree]) -> list[Picture]:
         try:
+            if _lacks_a_screen():  # To try would abort the process.
+                raise OSError("there is no screen")
             return self._draw(states)
         except Exception as error:  # Each kind of OpenGL fails in its own way.
             raise InputError(
                 f"MuJoCo could not draw {self.name}: {first_line(error)}. With no screen, install "
-                "EGL or OSMesa, and set MUJOCO_GL to egl or osmesa."
+                "EGL or OSMesa, and set MUJOCO_GL to egl or osmesa before MuJoCo is imported."
             ) from error
 
     def _draw(self, states: Sequence[Tree]) -> list[Picture]:
         return self.env.render([state.pipeline_state for state in states])
+
+
+def _lacks_a_screen() -> bool:
+    """Whether MuJoCo would want one, and find none."""
+    chosen = any(os.environ.get(name) for name in ("MUJOCO_GL", "DISPLAY", "WAYLAND_DISPLAY"))
+    return sys.platform == "linux" and not chosen
