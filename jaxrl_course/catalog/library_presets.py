@@ -2,14 +2,21 @@
 
 from typing import Any
 
-_PHYSICS = {"num_envs": 256, "rollout_length": 32, "minibatches": 8, "stagger_episodes": True}
-_CARTPOLE = {**_PHYSICS, "entropy_coef": 0.003}
+_CARTPOLE = {
+    "num_envs": 256,
+    "rollout_length": 32,
+    "epochs": 8,
+    "minibatches": 8,
+    "learning_rate": 1.5e-3,
+    "squash_actions": True,
+    "stagger_episodes": True,
+}
 _GRID = {"hidden": (64,), "activation": "relu", "shared_torso": True}
 
 # (agent, task) -> settings, with the budget as `steps`
 LIBRARY_PRESETS: dict[tuple[str, str], dict[str, Any]] = {
     ("ppo", "playground/CartpoleBalance"): {**_CARTPOLE, "steps": 1_000_000},
-    ("ppo", "playground/CartpoleSwingup"): {**_CARTPOLE, "steps": 2_000_000},
+    ("ppo", "playground/CartpoleSwingup"): {**_CARTPOLE, "steps": 3_000_000},
     ("ppo", "brax/inverted_pendulum"): {"steps": 300_000, "num_envs": 64, "minibatches": 16},
     ("ppo", "brax/hopper"): {
         "steps": 600_000,
