@@ -10,8 +10,11 @@ import numpy as np
 from engine import ratio, seconds
 
 import jaxrl_course as rl
+from jaxrl_course.backends.compiling import compile_program
+from jaxrl_course.backends.hardware import Hardware
 from jaxrl_course.backends.strategy import fast_paths
 from jaxrl_course.bench import measure
+from jaxrl_course.experiment.layout import is_native
 from jaxrl_course.rollout.stream import stream
 
 LANES, LENGTH = 256, 32
@@ -32,7 +35,10 @@ def bare_step(task: Any) -> Callable[..., Any]:
 
 
 def beside_bare_steps(id: str, rollouts: int) -> dict[str, float]:
-    """The bare side keeps nothing and never resets. Ours keeps every step, as training does."""
+    """The bare side keeps nothing and never resets. Ours keeps every step, as training does.
+
+    Both are compiled as a training program is.
+    """
     task, agent = rl.make(id), rl.PPO(num_envs=LANES, stagger_episodes=True)
     state = jax.jit(agent.init)(task, jax.random.key(0))
     policy, keys = agent.policy(task, state), jax.random.split(jax.random.key(1), rollouts)
@@ -41,7 +47,7 @@ def beside_bare_steps(id: str, rollouts: int) -> dict[str, float]:
         def step(carry: Any, key: Any) -> Any:
             act_key, step_key = jax.random.split(key)
             action = policy.act(carry[1], act_key)
-            keys = jax.random.split(step_key, LANES)
+            keys = jax.random.key_data(jax.random.split(step_key, LANES))
             return jax.vmap(bare_step(task))(carry[0], action, keys), None
 
         first, keys = (lanes.state, lanes.obs), jax.random.split(key, LENGTH)
@@ -53,13 +59,21 @@ def beside_bare_steps(id: str, rollouts: int) -> dict[str, float]:
         return lanes, kept
 
     def timing(rollout: Callable[..., Any]) -> Callable[[], float]:
+        def several(policy: rl.Policy, lanes: Any) -> Any:
+            """In one program, as in training. Each rollout's steps overwrite the last's."""
+            kept = jax.eval_shape(rollout, policy, lanes, keys[0])[1]
+            first = lanes, jax.tree.map(jnp.zeros_like, kept)
+            return jax.lax.scan(lambda x, key: (rollout(policy, x[0], key), None), first, keys)[0]
+
         with fast_paths():
-            compiled = jax.jit(rollout).lower(policy, state.lanes, keys[0]).compile()
+            lowered = jax.jit(several).lower(policy, state.lanes)
+        where = {"platform": jax.default_backend(), "hardware": Hardware.current()}
+        compiled = compile_program(lowered, brief=False, native=is_native(agent), **where)
         lanes = [state.lanes]
 
         def play() -> Any:
-            for key in keys:
-                lanes[0], _ = jax.block_until_ready(compiled(policy, lanes[0], key))
+            lanes[0], kept = compiled(policy, lanes[0])
+            return lanes[0], kept
 
         play()
         return lambda: measure.timed(play)[0]
@@ -110,13 +124,11 @@ def resets() -> dict[str, Any]:
 
 
 def stagger() -> dict[str, Any]:
-    """PPO's preset for CartpoleSwingup on six seeds, in step and staggered, at two budgets."""
+    """PPO's preset for CartpoleSwingup on four seeds, with half of its steps."""
     task, found = "playground/CartpoleSwingup", {}
-    for steps in (1_000_000, rl.preset_steps("ppo", task)):
-        for staggered in (False, True):
-            agent = rl.preset("ppo", task, stagger_episodes=staggered)
-            result = rl.run(agent, task, steps, range(1000, 1006), eval_episodes=16)
-            returns = result.returns.tolist()
-            label = f"{steps:,} steps, {'staggered' if staggered else 'in step'}"
-            found[label] = {"median": statistics.median(returns), "returns": returns}
+    for label, staggered in (("in step", False), ("staggered", True)):
+        agent = rl.preset("ppo", task, stagger_episodes=staggered)
+        steps = rl.preset_steps("ppo", task) // 2
+        returns = rl.run(agent, task, steps, range(2000, 2004), eval_episodes=16).returns.tolist()
+        found[label] = {"median": statistics.median(returns), "returns": returns}
     return found

@@ -9,40 +9,49 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool
+from jaxtyping import Array, Bool, Float
 
 from jaxrl_course.backends.sharding import on_each_device
 from jaxrl_course.core.trees import merge_axes, select, split_axis, take
 from jaxrl_course.core.types import Tree
 
 Flags = Bool[Array, "N"]
+Urgency = Float[Array, "N"]
 Function = Callable[[Tree, Tree], Tree]
 
 
 def fill(
-    function: Function, whole: Tree, rows: Tree, table: Tree, empty: Flags, due: Flags, width: int
+    function: Function,
+    whole: Tree,
+    rows: Tree,
+    table: Tree,
+    empty: Flags,
+    urgency: Urgency,
+    width: int,
 ) -> tuple[Tree, Flags]:
-    """Put `function(whole, rows[i])` in `table[i]`, wherever that is `empty` and `due`.
+    """Put `function(whole, rows[i])` in `table[i]`, wherever that is `empty` and `urgency` is 1.
 
-    It takes `width` rows at a time. Places left over go to other empty rows, so which of those
-    are filled depends on the batch. Returns the table, and where it is still empty.
+    It takes `width` rows at a time. Places left over go to the most urgent of the other empty rows,
+    so which are filled depends on the batch. Returns the table, and where it is still empty.
     """
 
     @jax.custom_jvp
-    def some(whole: Tree, empty: Flags, due: Flags, rows: Tree, table: Tree) -> tuple[Tree, Flags]:
-        return _over_runs(function, width)(whole, empty, due, rows, table)
+    def some(
+        whole: Tree, empty: Flags, urgency: Urgency, rows: Tree, table: Tree
+    ) -> tuple[Tree, Flags]:
+        return _over_runs(function, width)(whole, empty, urgency, rows, table)
 
     @some.defjvp
     def _(given: Tree, tangents: Tree) -> Tree:
         """A loop of unknown length has no gradient, so that is taken with every row filled."""
 
-        def every(whole: Tree, empty: Flags, due: Flags, rows: Tree, table: Tree) -> Tree:
+        def every(whole: Tree, empty: Flags, urgency: Urgency, rows: Tree, table: Tree) -> Tree:
             found = jax.vmap(function, (None, 0))(whole, rows)
             return select(empty, found, table), jnp.zeros_like(empty)
 
         return jax.jvp(every, given, tangents)
 
-    return on_each_device(some, whole, empty, due, rows, table)
+    return on_each_device(some, whole, empty, urgency, rows, table)
 
 
 def _over_runs(function: Function, width: int) -> Callable[..., tuple[Tree, Flags]]:
@@ -58,23 +67,32 @@ def _over_runs(function: Function, width: int) -> Callable[..., tuple[Tree, Flag
             own = jax.tree.map(lambda x, has: x[row[0]] if has else x, whole, batched[0])
             return function(own, row[1])
 
-        empty, due, rows, table = merge_axes(jax.tree.map(for_each_run, [*per_row], batched[1:]))
-        each = len(due) // runs
-        numbered = jnp.arange(len(due)) // each, rows
-        filled = _over_runs(in_its_run, width)(whole, empty, due, numbered, table)
+        empty, urgency, rows, table = merge_axes(
+            jax.tree.map(for_each_run, [*per_row], batched[1:])
+        )
+        each = len(empty) // runs
+        numbered = jnp.arange(len(empty)) // each, rows
+        filled = _over_runs(in_its_run, width)(whole, empty, urgency, numbered, table)
         return split_axis(filled, (runs, each)), jax.tree.map(lambda _: True, filled)
 
     return batchable
 
 
 def _fill(
-    function: Function, width: int, whole: Tree, empty: Flags, due: Flags, rows: Tree, table: Tree
+    function: Function,
+    width: int,
+    whole: Tree,
+    empty: Flags,
+    urgency: Urgency,
+    rows: Tree,
+    table: Tree,
 ) -> tuple[Tree, Flags]:
     def trip(carry: tuple[Tree, Flags]) -> tuple[Tree, Flags]:
         table, empty = carry
-        chosen = jax.lax.top_k(empty * (1.0 + due), min(width, len(due)))[1]
+        chosen = jax.lax.top_k(empty * (1 + urgency), min(width, len(empty)))[1]
         found = jax.vmap(function, (None, 0))(whole, take(rows, chosen))
         table = jax.tree.map(lambda x, new: x.at[chosen].set(new), table, found)
         return table, empty.at[chosen].set(False)
 
+    due = urgency >= 1
     return jax.lax.while_loop(lambda carry: (carry[1] & due).any(), trip, (table, empty))

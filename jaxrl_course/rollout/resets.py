@@ -73,8 +73,9 @@ def _drawn_on_demand(task: Task, lanes: Lanes, key: Key, width: int) -> Resets:
 
     def take(spares: _Spares, _: None, lanes: Lanes, done: Bool[Array, "B"]) -> Tree:
         numbers = spares.used * count + jnp.arange(count)
+        urgency = jnp.where(done, 1.0, 0.5 * lanes.time / task.max_steps_in_episode)
         starts, empty = sparse.fill(
-            reset, (task, key), numbers, spares.starts, spares.empty, done, width
+            reset, (task, key), numbers, spares.starts, spares.empty, urgency, width
         )
         return _Spares(starts, empty | done, spares.used + done), starts
 

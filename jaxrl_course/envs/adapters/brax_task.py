@@ -121,7 +121,9 @@ class BraxTask(LibraryTask):
             ) from error
 
     def _draw(self, states: Sequence[Tree]) -> list[Picture]:
-        return self.env.render([state.pipeline_state for state in states])
+        model = self.env.sys.mj_model
+        camera = model.camera(0).name if model.ncam else None  # It follows the body.
+        return self.env.render([state.pipeline_state for state in states], camera=camera)
 
 
 def _lacks_a_screen() -> bool:
