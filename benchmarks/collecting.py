@@ -60,10 +60,13 @@ def beside_bare_steps(id: str, rollouts: int) -> dict[str, float]:
 
     def timing(rollout: Callable[..., Any]) -> Callable[[], float]:
         def several(policy: rl.Policy, lanes: Any) -> Any:
-            """In one program, as in training. Each rollout's steps overwrite the last's."""
-            kept = jax.eval_shape(rollout, policy, lanes, keys[0])[1]
-            first = lanes, jax.tree.map(jnp.zeros_like, kept)
-            return jax.lax.scan(lambda x, key: (rollout(policy, x[0], key), None), first, keys)[0]
+            """In one program, as in training. A record that is read at all is written whole."""
+
+            def one(lanes: Any, key: Any) -> Any:
+                lanes, kept = rollout(policy, lanes, key)
+                return lanes, jax.tree.map(lambda x: jnp.ravel(x)[-1:], kept)
+
+            return jax.lax.scan(one, lanes, keys)
 
         with fast_paths():
             lowered = jax.jit(several).lower(policy, state.lanes)

@@ -40,9 +40,9 @@ def resets_for(task: Task, lanes: Lanes, key: Key, length: int) -> Resets:
     in_all = cost.of_rows(length * len(lanes.time), CPU)
     if cost.each <= _CHEAP and in_all <= _CHEAP * length * len(lanes.time) + _CHEAP_CALL:
         return _drawn_ahead(task, lanes, key, length)
-    # As many at a time as cost about the same again as one.
-    width = cost.of_rows(0, traced_for()) / cost.each
-    return _drawn_on_demand(task, lanes, key, max(1, round(width)))
+    # A call draws one that is needed, and as many more as cost about what it does to start.
+    more = round(cost.of_rows(0, traced_for()) / cost.each)
+    return _drawn_on_demand(task, lanes, key, 1 + more)
 
 
 def _reset_each(task: Task, keys: Key) -> tuple[Tree, Tree]:
