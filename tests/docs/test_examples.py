@@ -13,6 +13,7 @@ slow = pytest.mark.slow
 PAGE_MARKS = {
     "README.md": pytest.mark.trains,
     "environments.md": (),
+    "libraries.md": (),
     "new-agent.md": (),
     "changing-an-agent.md": pytest.mark.trains,
 }

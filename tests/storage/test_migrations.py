@@ -11,6 +11,7 @@ import pytest
 from helpers import ROOT, Counter, assert_identical, interrupted, quiet, random_policy
 
 import jaxrl_course as rl
+from jaxrl_course.catalog.presets import earlier_presets
 from jaxrl_course.experiment import loop
 from jaxrl_course.storage import migrations
 
@@ -114,6 +115,13 @@ def test_a_folder_keeps_the_preset_that_it_began_with(tmp_path):
         assert train().agent() == first.agent()
     with pytest.raises(ValueError, match="different experiment"):
         train(learning_rate=0.1)
+
+
+def test_a_folder_keeps_the_budget_of_an_earlier_preset():
+    task = rl.make("Breakout-MinAtar")
+    now = rl.preset("ppo", task), task, rl.preset_steps("ppo", task)
+    released = rl.preset("ppo", task, shared_torso=False), 8_000_000
+    assert released in list(earlier_presets(*now))
 
 
 def test_a_subclass_opens_a_folder_from_before_its_base_had_a_setting(tmp_path):
