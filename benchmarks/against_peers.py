@@ -72,12 +72,17 @@ def seed_by_seed(name: str) -> Side:
 
 
 def brax() -> dict[str, Any]:
-    """Brax's trainer gets one device and, if we have more, as many as we do."""
+    """Brax's trainer tries one device, and as many as we have. The faster goes on."""
     layouts = [
         Side(BRAX, "with_brax.py", "Playground", count, JAX_NUM_CPU_DEVICES=count)
         for count in sorted({"1", str(jax.device_count())} if Hardware.current().kernel else {"1"})
     ]
-    return {"Playground": beside("Playground", layouts, 3, ours=seed_by_seed("Playground"))}
+    side = seed_by_seed("Playground")
+    take_turns([side, *layouts], 1)
+    best, *others = sorted(layouts, key=lambda layout: layout.times)
+    for other in others:
+        other.process.communicate()
+    return {"Playground": beside("Playground", [best], 2, ours=side)}
 
 
 def sb3() -> dict[str, Any]:

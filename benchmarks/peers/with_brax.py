@@ -10,10 +10,12 @@ import sys
 from typing import Any
 
 import flax.linen as nn
+import jax
 import numpy as np
 from workloads import WORKLOADS, serve
 
 sys.stdout, answers = sys.stderr, sys.stdout  # These libraries print.
+from brax.training import acting  # noqa: E402
 from brax.training.agents.ppo import networks, train  # noqa: E402
 from mujoco_playground import registry, wrapper  # noqa: E402
 
@@ -24,11 +26,11 @@ EPOCHS = 8
 def main(work: dict[str, Any]) -> None:
     env = registry.load(work["env"].partition("/")[2], config_overrides={"impl": "jax"})
     layers = dict.fromkeys(("policy_hidden_layer_sizes", "value_hidden_layer_sizes"), (64, 64))
-    returns = []
+    learned = []
 
     def once() -> float:
         rows = []
-        train.train(
+        make_policy, params, _ = train.train(
             env,
             work["steps"],
             wrap_env_fn=wrapper.wrap_for_brax_training,
@@ -49,15 +51,18 @@ def main(work: dict[str, Any]) -> None:
                 networks.make_ppo_networks, activation=nn.tanh, **layers
             ),
             num_evals=EPOCHS + 1,
-            num_eval_envs=32,
-            deterministic_eval=True,
+            run_evals=False,
             progress_fn=lambda _, metrics: rows.append(metrics),
-            seed=1000 + len(returns),
+            seed=1000 + len(learned),
         )
-        returns.append(float(rows[-1]["eval/episode_reward"]))
-        return EPOCHS * statistics.median(np.diff([x["training/walltime"] for x in rows[1:]]))
+        learned.append((make_policy, params))
+        return EPOCHS * statistics.median(np.diff([x["training/walltime"] for x in rows]))
 
     def score() -> dict[str, Any]:
+        policy = functools.partial(learned[0][0], deterministic=True)
+        wrapped = wrapper.wrap_for_brax_training(env, 1000)
+        judge = acting.Evaluator(wrapped, policy, 32, 1000, 1, jax.random.PRNGKey(1))
+        returns = [float(judge.run_evaluation(x, {})["eval/episode_reward"]) for _, x in learned]
         return {"returns": [statistics.median(returns)], "steps": work["steps"], "each": returns}
 
     serve(0.0, once, score)
