@@ -119,7 +119,7 @@ def list_names(args: Arguments) -> None:
     """List the agents, their tuned presets and the tasks."""
     import textwrap
 
-    from jaxrl_course.catalog import accelerator_presets, libraries, presets, registry
+    from jaxrl_course.catalog import accelerator_presets, libraries, registry, tuned
 
     def fill(text: str) -> str:
         return textwrap.fill(text, 96, break_on_hyphens=False)
@@ -137,7 +137,7 @@ def list_names(args: Arguments) -> None:
             {
                 "agent": name,
                 "actions": actions,
-                "presets": [t for a, t in presets.PRESETS if a == name],
+                "presets": [t for a, t in tuned.PRESETS if a == name],
             }
         )
     lines = [f"{x['agent']:19}{x['actions']:12}{' '.join(x['presets'])}".rstrip() for x in agents]

@@ -1,0 +1,228 @@
+"""Tuned settings and step budgets. They were tuned on seeds below 1,000."""
+
+from typing import Any
+
+from jaxrl_course.catalog.library_presets import LIBRARY_PRESETS
+
+# The budget where no preset is tuned: 50,000 steps, but for these.
+DEFAULT_STEPS = {
+    **dict.fromkeys(("ppo", "pqn", "trpo", "reinforce", "grpo"), 200_000),
+    **dict.fromkeys(("a2c", "impala"), 500_000),
+    **dict.fromkeys(("dpo", "bc", "cql", "iql"), 4_000),
+    **dict.fromkeys(("epsilon-greedy", "optimistic", "ucb", "gradient-bandit", "thompson"), 1_000),
+    **dict.fromkeys(("nearest-order", "round-robin", "shortest-queue"), 1_000),
+}
+
+_SMALL = {"hidden": (32, 32)}
+_LONG_TRACE = {
+    "hidden": (32, 32),
+    "rollout_length": 32,
+    "trace_lambda": 0.98,
+    "learning_rate": 1e-2,
+}
+_SCALED = {"normalize_rewards": False, "reward_scale": 0.1}
+_PENDULUM = {"steps": 16_000, "gamma": 0.98}
+_MEMORY = {
+    "hidden": (16,),
+    "recurrent": True,
+    "num_envs": 32,
+    "rollout_length": 32,
+    "minibatches": 4,
+}
+_CLIFF = {"steps": 20_000, "gamma": 1.0, "learning_rate": 0.5}
+_BUSINESS = {"num_envs": 64, "minibatches": 8, "learning_rate": 3e-3}
+_MINATAR_GAMES = [f"{game}-MinAtar" for game in ("Asterix", "Breakout", "Freeway", "SpaceInvaders")]
+_MINATAR = {
+    "hidden": (128,),
+    "activation": "relu",
+    "num_envs": 64,
+    "minibatches": 16,
+}
+
+# (agent, task) -> settings, with the budget as `steps`
+PRESETS: dict[tuple[str, str], dict[str, Any]] = {
+    ("ppo", "GridWorld-v0"): {
+        **_SMALL,
+        "steps": 100_000,
+        "learning_rate": 4e-3,
+        "entropy_coef": 0.05,
+    },
+    ("ppo", "Bandit-v0"): {"steps": 30_000, "hidden": (16,), "learning_rate": 3e-3},
+    ("ppo", "CartPole-v1"): {
+        "steps": 49_152,
+        "hidden": (32,),
+        "epochs": 2,
+        "learning_rate": 2e-2,
+        "trace_lambda": 0.98,
+        "gamma": 0.995,
+        "normalize_observations": False,
+    },
+    ("ppo", "Acrobot-v1"): {
+        **_SMALL,
+        "steps": 300_000,
+        "learning_rate": 5e-3,
+        "entropy_coef": 0.005,
+    },
+    ("ppo", "Pendulum-v1"): {
+        **_SMALL,
+        "steps": 400_000,
+        "epochs": 6,
+        "rollout_length": 128,
+        "gamma": 0.98,
+    },
+    ("ppo", "MountainCarContinuous-v0"): {
+        **_SMALL,
+        "steps": 200_000,
+        "rollout_length": 256,
+        "minibatches": 8,
+        "gamma": 0.999,
+        "entropy_coef": 0.0,
+    },
+    ("ppo", "TMaze-v0"): {**_MEMORY, "steps": 60_000, "learning_rate": 1e-2},
+    ("ppo", "SpeedLimit-v0"): {
+        "steps": 300_000,
+        "hidden": (16,),
+        "rollout_length": 50,
+        "entropy_coef": 0.0,
+        "cost_limit": 12.0,
+    },
+    # With less entropy some seeds settle on working until the battery is flat, and never charge.
+    ("ppo", "Warehouse-v0"): {
+        **_BUSINESS,
+        **_SMALL,
+        "steps": 2_000_000,
+        "gamma": 0.995,
+        "trace_lambda": 0.7,
+        "learning_rate": 8e-3,
+        "entropy_coef": 0.25,
+    },
+    ("ppo", "Routing-v0"): {**_BUSINESS, "steps": 600_000, "gamma": 0.97},
+    ("ppo", "Tokens-v0"): {
+        "steps": 150_000,
+        "hidden": (32,),
+        "num_envs": 128,
+        "rollout_length": 8,
+        "epochs": 2,
+        "gamma": 1.0,
+        "trace_lambda": 0.8,
+        "learning_rate": 1e-2,
+        "entropy_coef": 0.0,
+        "kl_coef": 0.5,
+        "normalize_observations": False,
+        "normalize_rewards": False,
+    },
+    **{
+        ("ppo", game): {
+            **_MINATAR,
+            "steps": 5_000_000,
+            "epochs": 2,
+            "minibatches": 8,
+            "learning_rate": 3e-3,
+            "shared_torso": True,
+        }
+        for game in _MINATAR_GAMES
+    },
+    ("dqn", "GridWorld-v0"): {"steps": 20_000, "gamma": 0.95, "normalize_rewards": False},
+    ("dqn", "Bandit-v0"): {
+        "steps": 16_000,
+        "hidden": (16,),
+        "updates_per_step": 1,
+        "exploration_fraction": 0.5,
+    },
+    ("dqn", "CartPole-v1"): {
+        **_SCALED,
+        "steps": 50_000,
+        "n_steps": 8,
+        "gamma": 0.99,
+        "learning_rate": 3e-3,
+    },
+    ("dqn", "Acrobot-v1"): {
+        **_SCALED,
+        "steps": 200_000,
+        "n_steps": 4,
+        "gamma": 0.99,
+        "updates_per_step": 1,
+        "learning_rate": 3e-3,
+        "epsilon_end": 0.02,
+    },
+    ("dqn", "MountainCar-v0"): {
+        **_SCALED,
+        "steps": 80_000,
+        "n_steps": 4,
+        "gamma": 0.99,
+        "reward_scale": 0.05,
+        "updates_per_step": 1,
+        "target_period": 128,
+        "epsilon_end": 0.01,
+        "exploration_hold": 20,
+        "warmup_steps": 4096,
+    },
+    ("rainbow", "CartPole-v1"): {
+        **_SCALED,
+        "steps": 30_000,
+        "gamma": 0.99,
+        "value_min": 0.0,
+        "learning_rate": 1e-3,
+    },
+    ("sac", "GridWorld-v0"): {
+        "steps": 12_000,
+        "updates_per_step": 2,
+        "gamma": 0.95,
+        "target_entropy_share": 0.5,
+    },
+    ("sac", "Pendulum-v1"): {**_PENDULUM, "learning_rate": 3e-3},
+    ("td3", "Pendulum-v1"): _PENDULUM,
+    ("ddpg", "Pendulum-v1"): _PENDULUM,
+    ("pqn", "CartPole-v1"): {**_SMALL, "steps": 150_000},
+    ("pqn", "TMaze-v0"): {**_MEMORY, "steps": 100_000, "learning_rate": 1e-2, "gamma": 0.9},
+    **{
+        ("pqn", game): {
+            **_MINATAR,
+            "steps": 9_900_000,
+            "epochs": 1,
+            "trace_lambda": 0.9,
+            "learning_rate": 3e-3,
+            "exploration_fraction": 0.1,
+            "epsilon_end": 0.01,
+            "normalize_rewards": False,
+        }
+        for game in _MINATAR_GAMES
+    },
+    ("reinforce", "GridWorld-v0"): {**_SMALL, "steps": 60_000, "learning_rate": 1e-2},
+    ("a2c", "CartPole-v1"): {**_LONG_TRACE, "steps": 400_000},
+    ("impala", "CartPole-v1"): {**_LONG_TRACE, "steps": 400_000, "learning_rate": 4e-3},
+    ("trpo", "CartPole-v1"): {**_SMALL, "steps": 80_000},
+    # Guessing a door pays at once and inspecting only later, so the policy must stay random long.
+    ("grpo", "ToolUse-v0"): {
+        "steps": 400_000,
+        "hidden": (32,),
+        "groups": 16,
+        "entropy_coef": 0.3,
+        "learning_rate": 1e-2,
+    },
+    **{(name, "CliffWalking-v0"): _CLIFF for name in ("q-learning", "sarsa", "expected-sarsa")},
+    ("linear-sarsa", "MountainCar-v0"): {
+        "steps": 100_000,
+        "gamma": 1.0,
+        "epsilon": 0.0,
+        "trace_lambda": 0.9,
+        "learning_rate": 0.4,
+        "anneal_learning_rate": True,
+    },
+    **{
+        (name, "GridWorld-v0"): {"steps": 2_000, "gamma": 0.95, "reward_scale": 0.1}
+        for name in ("cql", "iql")
+    },
+    **{
+        (name, "Pendulum-v1"): {"steps": 6_000, "gamma": 0.98, "reward_scale": 0.1}
+        for name in ("cql", "iql")
+    },
+    **LIBRARY_PRESETS,
+}
+
+
+# (agent, task, the values that a release gave to the settings of its preset that have changed)
+RETUNED = [
+    ("dqn", "CartPole-v1", {"n_steps": 4, "learning_rate": 1e-3}),
+    *(("ppo", game, {"shared_torso": False, "steps": 8_000_000}) for game in _MINATAR_GAMES),
+]
