@@ -8,7 +8,7 @@ import jax
 
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.settings import unknown
-from jaxrl_course.envs.adapters.library import LibraryTask
+from jaxrl_course.envs.adapters.library import LIMIT, LibraryTask
 
 # an id's prefix -> the package of its environments' base class, its adapter, and one of its ids
 LIBRARIES = {
@@ -39,16 +39,21 @@ def from_id(id: str, settings: Mapping[str, Any]) -> LibraryTask:
 
 def from_object(given: Any) -> LibraryTask | None:
     """None if it is of no such library. A function is taken to build a Gymnasium environment."""
-    env = given[0] if isinstance(given, tuple) and len(given) == 2 else given
-    # Playground's environments may be under Brax's wrappers, and Craftax's under gymnax's.
-    inner = env if isinstance(env, type) else getattr(env, "unwrapped", env)
-    inner = getattr(inner, "_env", inner)
-    bases = inner.__mro__ if isinstance(inner, type) else type(inner).__mro__
-    packages = {base.__module__.partition(".")[0] for base in bases}
-    prefix = next((name for name, row in LIBRARIES.items() if row[0] in packages), None)
-    if isinstance(given, type) and prefix != "gymnasium":
-        raise InputError(f"task must be an object, not a class: pass {given.__name__}().")
-    if prefix is None and callable(given) and not hasattr(given, "default_params"):
-        prefix = "gymnasium"
+    env, params = given if isinstance(given, tuple) and len(given) == 2 else (given, None)
+    if isinstance(given, type):
+        prefix = _library_of(given)
+        if prefix != "gymnasium":
+            raise InputError(f"task must be an object, not a class: pass {given.__name__}().")
+    elif hasattr(env, "default_params"):  # gymnax's form, whatever may be inside it
+        has_limit = hasattr(env.default_params if params is None else params, LIMIT)
+        prefix = "craftax" if _library_of(type(env)) == "craftax" and not has_limit else None
+    else:  # Playground's environments may be under Brax's wrappers.
+        prefix = _library_of(type(getattr(given, "unwrapped", given)))
+        prefix = prefix or ("gymnasium" if callable(given) else None)
     with jax.ensure_compile_time_eval():
         return None if prefix is None else adapter(prefix).adapt(given)
+
+
+def _library_of(cls: type) -> str | None:
+    packages = {base.__module__.partition(".")[0] for base in cls.__mro__}
+    return next((prefix for prefix, row in LIBRARIES.items() if row[0] in packages), None)

@@ -278,6 +278,16 @@ def test_a_missing_extra_gives_its_command(prefix, jaxrl, monkeypatch):
     assert f'pip install "jaxrl-course[{prefix}]"' in err
 
 
+def test_a_gymnax_shell_keeps_its_adapter_whatever_is_inside():
+    import gymnasium
+    import gymnax
+
+    class Shell(gymnax.environments.CartPole):
+        _env = unwrapped = gymnasium.make("CartPole-v1").unwrapped
+
+    assert rl.make(Shell()).settings()["gravity"] == 9.8
+
+
 def test_a_wrong_name_is_answered():
     with pytest.raises(ValueError, match=r"Unknown library 'bracks'\. Nearest: brax"):
         rl.make("bracks/hopper")

@@ -8,7 +8,6 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.settings import setting
 from jaxrl_course.core.types import Key, TimeStep, Tree
 from jaxrl_course.envs.adapters.library import Held, LibraryTask, Picture, raw
@@ -42,8 +41,6 @@ class CraftaxTask(LibraryTask):
     def adapt(cls, env: Any) -> Self:
         """`env` may be an (environment, parameters) pair. Any auto-reset is passed by."""
         env, params = env if isinstance(env, tuple) else (env, None)
-        if "_env" in vars(env):
-            raise InputError(f"{type(env).__name__} is a wrapper: pass the Craftax environment.")
         params = env.default_params if params is None else params
         return cls(held=Held(env), params=params, max_steps_in_episode=params.max_timesteps)
 
