@@ -99,6 +99,13 @@ def test_an_episode_ends_on_its_true_last_observation(terminates, workers):
     assert not workers_left()
 
 
+def test_two_tasks_stepped_by_hand_stay_apart():
+    short, long = rl.make(clock(1)), rl.make(clock(5))
+    states = [task.reset(KEY)[0] for task in (short, long)]
+    assert short.step(states[0], 0, KEY)[1].terminated
+    assert long.step(states[1], 0, KEY)[1].obs[0] == 1
+
+
 def test_one_host_call_steps_every_lane(monkeypatch):
     calls, attempt = [], session.Session.attempt
     monkeypatch.setattr(session.Session, "attempt", lambda *x: calls.append(1) or attempt(*x))

@@ -13,6 +13,7 @@ from jaxrl_course.core.types import Tree
 BY_HAND = 0  # the session of a user's own calls of `reset` and `step`
 _numbers = itertools.count(1)
 _sessions: dict[int, "Session"] = {}
+_by_hand: dict[int, "Session"] = {}  # one for each function that builds environments
 
 
 class Recipe(NamedTuple):
@@ -45,9 +46,9 @@ class Session:
         self._close()
 
     @staticmethod
-    def find(number: int, name: str) -> "Session":
+    def find(number: int, name: str, make: Callable[[], Any]) -> "Session":
         if number == BY_HAND:
-            return _sessions.setdefault(number, Session(name))
+            return _by_hand.setdefault(id(make), Session(name))
         if number not in _sessions:
             raise InputError(f"{name} runs on the host, so this call cannot be under `jit`.")
         return _sessions[number]

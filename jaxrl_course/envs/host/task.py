@@ -88,7 +88,7 @@ class HostTask(Task):
 
     def _call(self, work: Callable[..., Tree], shapes: Tree, *arguments: Tree) -> Tree:
         """`work(session, *arguments)` on the host. `shapes` are those of one lane's results."""
-        lanes, name = len(arguments[0]), self.name
+        lanes, name, make = len(arguments[0]), self.name, self.make
         shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct((lanes, *x.shape), x.dtype), shapes)
         wanted, structure = jax.tree.flatten(shapes)
 
@@ -97,7 +97,7 @@ class HostTask(Task):
             return [np.array(x, like.dtype).reshape(like.shape) for x, like in pairs]
 
         def on_host(number: np.ndarray, *arguments: Tree) -> list[np.ndarray]:
-            session = Session.find(int(number), name)
+            session = Session.find(int(number), name, make)
             results = session.attempt(lambda: converted(session, arguments))
             return results or [np.zeros(x.shape, x.dtype) for x in wanted]
 
