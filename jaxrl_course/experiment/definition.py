@@ -155,7 +155,9 @@ class Experiment:
     def _owner(self, name: str) -> tuple[str, str]:
         """A name is the agent's if it has such a setting; `task.NAME` says otherwise."""
         known = {"agent": self.agent.settings(), "task": self.task.settings()}
-        prefix, _, setting = name.rpartition(".")
+        prefix, _, setting = name.partition(".")
+        if prefix not in known:  # A library's setting may have dots of its own.
+            prefix, setting = "", name
         for owner, settings in known.items():
             if prefix in ("", owner) and setting in settings:
                 return owner, setting

@@ -13,6 +13,7 @@ from PIL import Image
 
 import jaxrl_course as rl
 from jaxrl_course.catalog import accelerator_presets, libraries
+from jaxrl_course.experiment.definition import Experiment
 from jaxrl_course.experiment.describe import describe, differences
 
 pytestmark = pytest.mark.filterwarnings("ignore:Brax System")
@@ -102,6 +103,8 @@ def test_playground():
     assert not last.terminated
     assert 0 < totals["reward/upright"] < 20
     assert task.replace(episode_length=50).max_steps_in_episode == 50
+    swept = Experiment.of(TINY, task, 1, 1, {"vision_config.nworld": [2]}, 0, 1)
+    assert swept.variants[0].task.env._config.vision_config.nworld == 2
     assert any(differences(*(describe(rl.make(x), {}) for x in (env, other))))  # one class
 
 
