@@ -11,6 +11,7 @@ from jaxrl_course.experiment import loop
 from jaxrl_course.networks.modules import is_image
 
 _BOOKKEEPING_BYTES = 512
+_LARGEST_CHEAP_STATE = 2**14  # A larger one is dear to reset, and is not drawn for every step.
 
 
 class Held(NamedTuple):
@@ -46,7 +47,8 @@ def work_bytes(agent: Agent, task: Task, eval_episodes: int) -> int:
     # A whole rollout goes forward, but only a minibatch goes back.
     per_unit = 4 + 12 // size_setting(agent, "minibatches", 1)
     activations = per_unit * sum(getattr(agent, "hidden", ())) + 30 * nbytes(step.obs) * images
-    per_step = 4 * nbytes(step.obs) + 2 * nbytes(state) + 128 + activations
+    drawn_ahead = min(nbytes(state), _LARGEST_CHEAP_STATE)
+    per_step = 4 * nbytes(step.obs) + 2 * drawn_ahead + 128 + activations
     drawn = size_setting(agent, "batch_size", 0) * size_setting(agent, "n_steps", 1)
     training = max(agent.steps_per_iteration(task), drawn) * per_step
     return max(training, eval_episodes * (nbytes((state, step)) + 64))
