@@ -132,6 +132,6 @@ def stagger() -> dict[str, Any]:
     for label, staggered in (("in step", False), ("staggered", True)):
         agent = rl.preset("ppo", task, stagger_episodes=staggered)
         steps = rl.preset_steps("ppo", task) // 2
-        returns = rl.run(agent, task, steps, range(2000, 2004), eval_episodes=16).returns.tolist()
+        returns = rl.run(agent, task, steps, range(3000, 3004), eval_episodes=16).returns.tolist()
         found[label] = {"median": statistics.median(returns), "returns": returns}
     return found

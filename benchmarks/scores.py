@@ -13,6 +13,7 @@ import jaxrl_course as rl
 ROOT = Path(__file__).parent.parent
 PAGE, HEADER = ROOT / "docs" / "scores.md", "| Task | Agent | Steps | Median | Seeds | To compare |"
 SEEDS = [1000, 1001, 1002]
+PLAYGROUND_SEEDS = [2000, 2001, 2002]  # The others had a part in choosing these presets.
 GYMNAX_PPO = {"Asterix": 15, "Breakout": 28, "Freeway": 58, "SpaceInvaders": 131}
 # (task, agent) -> what to compare it with
 ROWS = {
@@ -38,7 +39,8 @@ def number(x: float) -> str:
 
 def row(task: str, agent: str) -> str:
     folder = ROOT / "runs" / "scores" / f"{agent}-{task.replace('/', '-')}"
-    returns = sorted(rl.run(agent, task, seeds=SEEDS, directory=folder).returns)
+    seeds = PLAYGROUND_SEEDS if task.startswith("playground/") else SEEDS
+    returns = sorted(rl.run(agent, task, seeds=seeds, directory=folder).returns)
     steps = f"{rl.preset_steps(agent, task) / 1e6:g}M"
     scores = f"**{number(statistics.median(returns))}** | {'; '.join(map(number, returns))}"
     return f"| `{task}` | `{agent}` | {steps} | {scores} | {ROWS[task, agent]} |"

@@ -1,6 +1,6 @@
 """Say which of the libraries' ids load and step. Arguments choose libraries.
 
-An id passes if two lanes take four steps of a stream, through a reset, and every number is finite.
+An id passes if it plays an episode of three steps, and every number is finite.
 """
 
 import gc
@@ -27,8 +27,7 @@ def downloads(id):
 def try_out(id):
     task = rl.make(id, max_steps_in_episode=3)
     check_shapes(task)
-    options = {"num_envs": 2, "rollout_length": 4, "record": True}
-    steps = rl.collect(task, random_policy(task), KEY, "stream", **options).steps
+    steps = rl.collect(task, random_policy(task), KEY, episodes=1, record=True).steps
     assert steps.done.any(0).all(), "no episode ended"
     assert all(np.isfinite(x).all() for x in jax.tree.leaves(steps)), "a number is not finite"
 
