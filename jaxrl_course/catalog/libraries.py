@@ -39,13 +39,14 @@ def from_id(id: str, settings: Mapping[str, Any]) -> LibraryTask:
 
 def from_object(given: Any) -> LibraryTask | None:
     """None if it is of no such library. A function is taken to build a Gymnasium environment."""
-    env, params = given if isinstance(given, tuple) and len(given) == 2 else (given, None)
+    pair: Any = given if isinstance(given, tuple) and len(given) == 2 else (given, None)
+    env: Any = pair[0]
     if isinstance(given, type):
         prefix = _library_of(given)
         if prefix != "gymnasium":
             raise InputError(f"task must be an object, not a class: pass {given.__name__}().")
     elif hasattr(env, "default_params"):  # gymnax's form, whatever may be inside it
-        has_limit = hasattr(env.default_params if params is None else params, LIMIT)
+        has_limit = hasattr(env.default_params if pair[1] is None else pair[1], LIMIT)
         prefix = "craftax" if _library_of(type(env)) == "craftax" and not has_limit else None
     else:  # Playground's environments may be under Brax's wrappers.
         prefix = _library_of(type(getattr(given, "unwrapped", given)))

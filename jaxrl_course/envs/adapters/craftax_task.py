@@ -1,6 +1,8 @@
 """Craftax's environments as tasks. Its `done` holds the time limit, which is taken out here."""
 
+import contextlib
 import dataclasses
+import sys
 from collections.abc import Sequence
 from typing import Any, ClassVar, Self
 
@@ -33,7 +35,7 @@ class CraftaxTask(LibraryTask):
 
     @classmethod
     def build(cls, name: str, options: dict[str, Any]) -> Any:
-        with jax.ensure_compile_time_eval():
+        with jax.ensure_compile_time_eval(), contextlib.redirect_stdout(sys.stderr):
             env = cls.need("craftax.craftax_env").make_craftax_env_from_name(name, auto_reset=False)
         return env, env.default_params.replace(**options)
 
