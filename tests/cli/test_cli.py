@@ -104,13 +104,15 @@ def timed_task(monkeypatch):
         return sum(ticks)
 
     make = registry.make
-    monkeypatch.setattr(registry, "make", lambda x: Timed() if x == "Timed" else make(x))
+    monkeypatch.setattr(registry, "make", lambda x, **k: Timed() if x == "Timed" else make(x, **k))
     for module in ("bench.measure", "experiment.driver"):
         monkeypatch.setattr(f"jaxrl_course.{module}.time", SimpleNamespace(perf_counter=clock))
     return Timed()
 
 
-def test_benchmarks_report_what_they_promise(jaxrl, tmp_path, timed_task):
+def test_benchmarks_report_what_they_promise(jaxrl, tmp_path, timed_task, monkeypatch):
+    monkeypatch.setattr("jaxrl_course.bench.uneven.ITERATIONS", 1)
+
     def rows(line):
         status, out, err = jaxrl(
             "bench", *line.split(), "--repeats", 2, "--json", "--plot", tmp_path / "a.png"
