@@ -2,26 +2,27 @@
 
 from typing import Any
 
-_CARTPOLE = {"num_envs": 256, "rollout_length": 32, "minibatches": 8, "squash_actions": True}
+_CARTPOLE = {
+    "num_envs": 256,
+    "rollout_length": 32,
+    "minibatches": 8,
+    "learning_rate": 1e-3,
+    "entropy_coef": 0.003,
+    "clip_range": 0.3,
+    "max_grad_norm": 1.0,
+    "normalize_rewards": False,
+    "reward_scale": 0.1,
+    "squash_actions": True,
+}
 _GRID = {"hidden": (64,), "activation": "relu", "shared_torso": True}
 
 # (agent, task) -> settings, with the budget as `steps`
 LIBRARY_PRESETS: dict[tuple[str, str], dict[str, Any]] = {
-    ("ppo", "playground/CartpoleBalance"): {
-        **_CARTPOLE,
-        "steps": 2_000_000,
-        "learning_rate": 1e-3,
-        "entropy_coef": 0.003,
-        "clip_range": 0.3,
-        "max_grad_norm": 1.0,
-        "normalize_rewards": False,
-        "reward_scale": 0.1,
-    },
+    ("ppo", "playground/CartpoleBalance"): {**_CARTPOLE, "steps": 2_000_000},
+    # With twice these steps, some seeds lose what they have learned.
     ("ppo", "playground/CartpoleSwingup"): {
         **_CARTPOLE,
-        "steps": 3_000_000,
-        "epochs": 8,
-        "learning_rate": 1.5e-3,
+        "steps": 2_500_000,
         "stagger_episodes": True,
     },
     ("ppo", "brax/inverted_pendulum"): {"steps": 300_000, "num_envs": 64, "minibatches": 16},
