@@ -12,12 +12,15 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from jaxrl_course.backends.sharding import on_each_device
-from jaxrl_course.core.trees import merge_axes, select, split_axis, take
+from jaxrl_course.backends.strategy import traced_for
+from jaxrl_course.core.trees import merge_axes, nbytes, select, split_axis, take
 from jaxrl_course.core.types import Tree
 
 Flags = Bool[Array, "N"]
 Urgency = Float[Array, "N"]
 Function = Callable[[Tree, Tree], Tree]
+
+_LONG_ROW = 1024  # bytes
 
 
 def fill(
@@ -52,6 +55,13 @@ def fill(
         return jax.jvp(every, given, tangents)
 
     return on_each_device(some, whole, empty, urgency, rows, table)
+
+
+def overwrite(where: Flags, new: Tree, table: Tree) -> Tree:
+    """`select`, for few of the rows. Long rows are written one by one, and the rest left alone."""
+    if traced_for().waits_for_host or nbytes(table) < _LONG_ROW * len(where):
+        return select(where, new, table)
+    return fill(lambda _, row: row, None, new, table, where, jnp.ones(len(where)), width=1)[0]
 
 
 def _over_runs(function: Function, width: int) -> Callable[..., tuple[Tree, Flags]]:

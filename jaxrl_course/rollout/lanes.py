@@ -1,6 +1,7 @@
 """A batch of environments, one to a lane, and the step that every collector shares."""
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -86,8 +87,15 @@ def step_lanes(
 
 
 def restart_lanes(
-    policy: Policy, lanes: Lanes, where: Bool[Array, "B"], state: Tree, obs: Tree
+    policy: Policy,
+    lanes: Lanes,
+    where: Bool[Array, "B"],
+    state: Tree,
+    obs: Tree,
+    overwrite: Callable[[Bool[Array, "B"], Tree, Tree], Tree] = select,
 ) -> Lanes:
     """Begin a new episode from `state` and `obs` in the chosen lanes."""
     zeros = jax.tree.map(jnp.zeros_like, (lanes.time, lanes.totals, lanes.staggered))
-    return select(where, Lanes(state, obs, policy.initial_carry(), *zeros), lanes)
+    fresh = Lanes(None, obs, policy.initial_carry(), *zeros)
+    rest = select(where, fresh, lanes._replace(state=None))
+    return rest._replace(state=overwrite(where, state, lanes.state))

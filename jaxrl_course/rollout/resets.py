@@ -13,7 +13,7 @@ from jaxrl_course.backends.hardware import CPU
 from jaxrl_course.backends.random import fan_out, nth
 from jaxrl_course.backends.sharding import spread
 from jaxrl_course.backends.strategy import traced_for
-from jaxrl_course.core.trees import cast_like
+from jaxrl_course.core.trees import cast_like, select
 from jaxrl_course.core.types import Key, Tree
 from jaxrl_course.envs.host.task import HostTask
 from jaxrl_course.envs.task import Task
@@ -29,6 +29,7 @@ class Resets(NamedTuple):
     # (held, this step's part of `ahead`, the lanes after the step, which of them have ended)
     # -> held, and a first state and observation for those lanes
     take: Callable[[Tree, Tree, Lanes, Bool[Array, "B"]], tuple[Tree, tuple[Tree, Tree]]]
+    overwrite: Callable[[Bool[Array, "B"], Tree, Tree], Tree] = select  # for those lanes' states
 
 
 def resets_for(task: Task, lanes: Lanes, key: Key, length: int) -> Resets:
@@ -80,4 +81,4 @@ def _drawn_on_demand(task: Task, lanes: Lanes, key: Key, width: int) -> Resets:
         return _Spares(starts, empty | done, spares.used + done), starts
 
     blank = _Spares((lanes.state, lanes.obs), jnp.ones(count, bool), jnp.zeros(count, jnp.int32))
-    return Resets(None, spread(blank), take)
+    return Resets(None, spread(blank), take, sparse.overwrite)

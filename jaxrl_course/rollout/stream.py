@@ -34,7 +34,7 @@ def stream(
         lanes, transition = step_lanes(task, policy, lanes, noise, keys)
         held, (state, obs) = resets.take(held, ahead, lanes, transition.done)
         state = jax.vmap(task.restart, axis_size=shape[1])(lanes.state, state)
-        restarted = restart_lanes(policy, lanes, transition.done, state, obs)
+        restarted = restart_lanes(policy, lanes, transition.done, state, obs, resets.overwrite)
         return (restarted, held), (transition, lanes.summary(), lanes.staggered)
 
     first = spread(lanes), resets.held

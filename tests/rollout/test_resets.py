@@ -46,6 +46,21 @@ class Counted(Dear):
         return jax.pure_callback(note, x, x, vmap_method="expand_dims")
 
 
+class Large(Dear):
+    """Its state is long enough to be restarted lane by lane, and counts the lane's episodes."""
+
+    def reset(self, key):
+        state, obs = super().reset(key)
+        return (jnp.tile(state, (200, 1)), 0.0), obs
+
+    def step(self, state, action, key):
+        rows, seen = jax.vmap(super().step, (0, None, None))(state[0], action, key)
+        return (rows, state[1]), rl.TimeStep(rows[-1], state[1], seen.terminated[0])
+
+    def restart(self, last, fresh):
+        return fresh[0], last[1] + 1
+
+
 def streamed(task, key=KEY, lanes=8, length=256):
     options = {"num_envs": lanes, "rollout_length": length, "record": True}
     return rl.collect(task, random_policy(task), key, "stream", **options).steps
@@ -79,6 +94,13 @@ def test_runs_under_vmap_pay_only_for_their_own_episodes_and_keep_their_numbers(
         np.testing.assert_array_equal(together.obs[run], play(keys[run], offsets[run]).obs)
 
 
+def test_a_large_state_restarts_as_a_small_one_does():
+    keys = jax.random.split(KEY, 3)
+    small, large = (jax.vmap(lambda key, x=x: streamed(x, key))(keys) for x in (Dear(), Large()))
+    np.testing.assert_array_equal(large.obs, small.obs)
+    np.testing.assert_array_equal(large.reward, small.done.cumsum(1) - small.done)
+
+
 def test_the_hardware_changes_no_start():
     with ACCELERATOR.in_use():
         jax.clear_caches()
@@ -87,9 +109,10 @@ def test_the_hardware_changes_no_start():
     np.testing.assert_array_equal(wide, streamed(Dear(), length=64).obs)
 
 
-def test_a_stream_of_dear_resets_has_a_gradient():
+@pytest.mark.parametrize("kind", [Dear, Large])
+def test_a_stream_of_dear_resets_has_a_gradient(kind):
     def seen(offset):
-        return streamed(Dear(offset=offset), lanes=2, length=50).obs[..., 0].sum()
+        return streamed(kind(offset=offset), lanes=2, length=50).obs[..., 0].sum()
 
     assert jax.grad(seen)(0.0) == 100
 
