@@ -7,3 +7,8 @@ class InputError(ValueError):
 
 class SimulatorError(RuntimeError):
     """An environment on the host raised an exception, or its worker died."""
+
+
+def one_line(error: BaseException) -> str:
+    """Its type and first line, to be quoted in a message of ours."""
+    return f"{type(error).__name__}: {str(error).strip()}".splitlines()[0]

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool
 
-from jaxrl_course.core.errors import InputError
+from jaxrl_course.core.errors import InputError, one_line
 from jaxrl_course.core.trees import cast_like
 from jaxrl_course.core.types import (
     ACTION_MASK,
@@ -73,10 +73,10 @@ def _trace(name: str, form: str, function: Callable[..., Any], *args: Tree) -> t
     try:
         result = jax.eval_shape(function, *args)
     except Exception as error:  # The task is the user's code, and may raise anything.
-        reason = (str(error).strip().splitlines() or [""])[0]
+        reason = one_line(error)
         if isinstance(error, jax.errors.JAXTypeError):
             reason += " Use jnp and jnp.where, not NumPy or `if`, on states, actions and floats."
-        raise InputError(f"{name} cannot be traced. {type(error).__name__}: {reason}") from error
+        raise InputError(f"{name} cannot be traced. {reason}") from error
     if not isinstance(result, tuple) or len(result) != 2:
         raise InputError(f"{name} must return {form}.")
     return result

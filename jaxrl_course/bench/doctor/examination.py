@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from jaxrl_course.bench.doctor import checks, speeds
 from jaxrl_course.bench.doctor.checks import Finding
+from jaxrl_course.core.errors import one_line
 
 FORMAT_VERSION = 1
 _LEAST_STEP = 20.0  # seconds that a step is expected to take, before any has been timed
@@ -53,8 +54,7 @@ def examine(seconds: float) -> Iterator[Finding]:
         try:
             finding = take()
         except Exception as error:  # On new hardware, the other steps are still worth having.
-            first_line = f"{type(error).__name__}: {error}".splitlines()[0]
-            finding = {"found": first_line[:200], "passed": False, "error": str(error)}
+            finding = {"found": one_line(error)[:200], "passed": False, "error": str(error)}
         took = time.perf_counter() - started
         longest = max(longest, took - training)
         if timed and "steps_per_second" in finding:

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxrl_course.core.errors import InputError
+from jaxrl_course.core.errors import InputError, one_line
 from jaxrl_course.core.settings import COUNT, setting
 from jaxrl_course.core.trees import cast_like
 from jaxrl_course.core.types import Key, TimeStep, Tree
@@ -19,7 +19,6 @@ from jaxrl_course.envs.adapters.library import (
     Held,
     LibraryTask,
     Picture,
-    first_line,
     keywords,
     raw,
     scalars,
@@ -116,7 +115,7 @@ class BraxTask(LibraryTask):
             return self._draw(states)
         except Exception as error:  # Each kind of OpenGL fails in its own way.
             raise InputError(
-                f"MuJoCo could not draw {self.name}: {first_line(error)}. With no screen, install "
+                f"MuJoCo could not draw {self.name} ({one_line(error)}). With no screen, install "
                 "EGL or OSMesa, and set MUJOCO_GL to egl or osmesa before MuJoCo is imported."
             ) from error
 

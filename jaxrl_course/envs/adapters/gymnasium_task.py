@@ -9,18 +9,11 @@ from typing import Any, ClassVar, Self
 import jax
 import numpy as np
 
-from jaxrl_course.core.errors import InputError
+from jaxrl_course.core.errors import InputError, one_line
 from jaxrl_course.core.settings import setting
 from jaxrl_course.core.types import ACTION_MASK, Tree
 from jaxrl_course.envs.adapters.gymnax_spaces import convert_spaces
-from jaxrl_course.envs.adapters.library import (
-    LIMIT,
-    NO_LIMIT,
-    Held,
-    LibraryTask,
-    first_line,
-    keywords,
-)
+from jaxrl_course.envs.adapters.library import LIMIT, NO_LIMIT, Held, LibraryTask, keywords
 from jaxrl_course.envs.host.task import HostTask
 
 
@@ -54,7 +47,7 @@ class GymnasiumTask(HostTask, LibraryTask):
     def _lacking(cls, name: str, error: Exception) -> InputError:
         if "box2d" in str(error).lower():
             return cls.not_installed(ImportError("Box2D is not installed"))
-        return InputError(f"gymnasium/{name} could not be made: {first_line(error)}")
+        return InputError(f"gymnasium/{name} could not be made. {one_line(error)}")
 
     @classmethod
     def build(cls, name: str, options: dict[str, Any]) -> Any:
@@ -74,8 +67,7 @@ class GymnasiumTask(HostTask, LibraryTask):
         try:
             built: Any = env()
         except Exception as error:
-            reason = f"{type(error).__name__}: {first_line(error)}"
-            message = f"The Gymnasium environment could not be built. It raised {reason}"
+            message = f"The Gymnasium environment could not be built. It raised {one_line(error)}"
             raise InputError(message) from error
         if not isinstance(built, gymnasium.Env):
             raise InputError(

@@ -14,7 +14,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, UInt8, UInt32
 
-from jaxrl_course.core.errors import InputError
+from jaxrl_course.core.errors import InputError, one_line
 from jaxrl_course.core.settings import setting, unknown
 from jaxrl_course.core.types import Key, Tree
 from jaxrl_course.envs.task import Task
@@ -150,14 +150,9 @@ def _shared(adapter: type[LibraryTask], name: str, options: Options) -> Any:
         raise
     except Exception as error:  # The library may raise anything at a value that it cannot use.
         given = f" with {dict(options)}" if options else ""
-        reason = f"{type(error).__name__}: {first_line(error)}"
-        raise InputError(f"{id} could not be made{given}. {reason}") from error
+        raise InputError(f"{id} could not be made{given}. {one_line(error)}") from error
     vars(task).update(id=id, options=options)
     return task
-
-
-def first_line(error: BaseException) -> str:
-    return (str(error).strip().splitlines() or [""])[0]
 
 
 def hashable(name: str, value: Any) -> Any:
