@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxrl_course.envs.adapters.gymnasium_task import GymnasiumTask
-from jaxrl_course.envs.adapters.library import LibraryTask
+from jaxrl_course.envs.adapters.library import LibraryTask, outside_in
 
 LIBRARY, LAYERS, WORKERS = "library", "layers", "workers"
 _MOST_NUMBERS = 32
@@ -23,7 +23,7 @@ def describe_library(task: LibraryTask, describe: Callable[[Any], Any]) -> dict[
     if isinstance(task, GymnasiumTask):
         layers = json.loads(task.layers)
     else:
-        layers = [_layer(x) for x in (*_wrappers(task.env), getattr(task, "params", None)) if x]
+        layers = [_layer(x) for x in (*outside_in(task.env), getattr(task, "params", None)) if x]
     return {"user_class": task.name, "settings": settings, LAYERS: layers, **apart}
 
 
@@ -31,11 +31,6 @@ def _option(value: Any, describe: Callable[[Any], Any]) -> Any:
     if value is None or isinstance(value, str | int | float | tuple):
         return describe(value)
     return {"user_class": _name(value), "settings": _layer(value)["holds"]}
-
-
-def _wrappers(env: Any) -> list[Any]:
-    inner = vars(env).get("env", vars(env).get("_env"))
-    return [env] if inner is None else [env, *_wrappers(inner)]
 
 
 def _name(value: Any) -> str:

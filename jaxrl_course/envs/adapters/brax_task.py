@@ -20,6 +20,7 @@ from jaxrl_course.envs.adapters.library import (
     LibraryTask,
     Picture,
     keywords,
+    outside_in,
     raw,
     scalars,
 )
@@ -66,8 +67,7 @@ class BraxTask(LibraryTask):
             if type(env).__name__ == "EpisodeWrapper":
                 steps, repeat = env.episode_length, env.action_repeat
             env = env.env
-        inner = env
-        while inner := vars(inner).get("env"):
+        for inner in outside_in(env):
             if type(inner).__name__ in _FOR_TRAINING:
                 raise InputError(
                     f"{type(env).__name__} lies over {type(inner).__name__}, whose work the engine "

@@ -123,6 +123,7 @@ def _dtypes(space: Any) -> Tree:
 
 
 def _layers(env: Any) -> list[Any]:
+    """Unlike `outside_in`, it stops before any simulator that the environment itself holds."""
     return [env] if env is env.unwrapped else [env, *_layers(env.env)]
 
 

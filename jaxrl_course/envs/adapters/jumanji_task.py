@@ -20,6 +20,7 @@ from jaxrl_course.envs.adapters.library import (
     LibraryTask,
     Picture,
     keywords,
+    outside_in,
     raw,
     scalars,
 )
@@ -51,11 +52,9 @@ class JumanjiTask(LibraryTask):
 
     @classmethod
     def adapt(cls, env: Any) -> Self:
-        layer = env
-        while layer is not None:
+        for layer in outside_in(env):
             if "AutoReset" in (name := type(layer).__name__) or name == "VmapWrapper":
                 raise InputError(f"The engine does the work of {name}: leave it out.")
-            layer = vars(layer).get("_env")
         limit = getattr(env, "time_limit", None) or NO_LIMIT
         return cls(held=Held(env), max_steps_in_episode=limit)
 

@@ -155,6 +155,12 @@ def _shared(adapter: type[LibraryTask], name: str, options: Options) -> Any:
     return task
 
 
+def outside_in(env: Any) -> list[Any]:
+    """The wrappers, and then the environment itself."""
+    inner = vars(env).get("env", vars(env).get("_env"))
+    return [env] if inner is None else [env, *outside_in(inner)]
+
+
 def hashable(name: str, value: Any) -> Any:
     value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, list | tuple):
