@@ -45,6 +45,11 @@ class Task(Node):
         """Whether a step is known to cost little beside a network's pass."""
         return False
 
+    @property
+    def _has_dead_ends(self) -> bool:
+        """Whether a state that allows no action is part of the game, and not a fault."""
+        return False
+
     def reset(self, key: Key) -> tuple[Tree, Tree]:
         """The first state of an episode, and its observation."""
         raise NotImplementedError(f"{type(self).__name__} has no reset(key).")

@@ -17,7 +17,6 @@ from jaxrl_course.backends.strategy import for_any_device
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.settings import NON_NEGATIVE, POSITIVE, checked
 from jaxrl_course.core.types import Key
-from jaxrl_course.envs.adapters.jumanji_task import JumanjiTask
 from jaxrl_course.envs.check import check_indices
 from jaxrl_course.envs.host.task import HostTask
 from jaxrl_course.envs.wrappers import unwrapped
@@ -188,8 +187,8 @@ def _warn_of_faults(result: Result) -> None:
             f"{count} of {len(result.diverged)} runs diverged; `result.runs` says at which step."
         )
         warnings.warn(message, stacklevel=3)
-    if isinstance(unwrapped(result._experiment.task), JumanjiTask):
-        return  # There, a state that allows nothing is a dead end, and part of the game.
+    if unwrapped(result._experiment.task)._has_dead_ends:
+        return
     if any(np.any(o.arrays.get(LOG_MEAN + NO_VALID_ACTION, 0) > 0) for o in result._outcomes):
         warnings.warn(
             "The task showed states whose action_mask allows no action, and an arbitrary one was "

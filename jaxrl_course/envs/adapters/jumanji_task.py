@@ -72,6 +72,10 @@ class JumanjiTask(LibraryTask):
         return MultiDiscrete(tuple(np.broadcast_to(sizes, spec.shape).ravel().tolist()))
 
     @property
+    def _has_dead_ends(self) -> bool:
+        return True
+
+    @property
     def _mask_shape(self) -> tuple[int, ...]:
         return getattr(getattr(self.env.observation_spec, ACTION_MASK, None), "shape", ())
 
