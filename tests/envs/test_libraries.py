@@ -81,6 +81,9 @@ def test_brax_wrappers_give_their_limit_and_repeat():
     wrapped = envs.create("fast", episode_length=12, action_repeat=3)
     task, state, total = rl.make(wrapped), wrapped.reset(RAW), 0
     assert task.max_steps_in_episode == 4
+    by_id = rl.make("brax/fast", action_repeat=3)
+    assert by_id.max_steps_in_episode == rl.make(envs.create("fast", 1000, 3)).max_steps_in_episode
+    assert by_id.replace(action_repeat=2, max_steps_in_episode=7).max_steps_in_episode == 7
     ours, _ = task.reset(KEY)
     while not state.done:
         state, (ours, seen) = wrapped.step(state, jnp.ones(1)), task.step(ours, jnp.ones(1), KEY)
@@ -103,6 +106,7 @@ def test_playground():
     assert not last.terminated
     assert 0 < totals["reward/upright"] < 20
     assert task.replace(episode_length=50).max_steps_in_episode == 50
+    assert task.replace(action_repeat=2).replace(episode_length=50).max_steps_in_episode == 25
     swept = Experiment.of(TINY, task, 1, 1, {"vision_config.nworld": [2]}, 0, 1)
     assert swept.variants[0].task.env._config.vision_config.nworld == 2
     assert any(differences(*(describe(rl.make(x), {}) for x in (env, other))))  # one class

@@ -1,9 +1,10 @@
 """Brax's environments as tasks. `done` is a termination: the time limit is its wrapper's."""
 
 import ctypes.util
+import math
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 import jax
@@ -73,7 +74,8 @@ class BraxTask(LibraryTask):
                     f"{type(env).__name__} lies over {type(inner).__name__}, whose work the engine "
                     "does. Put your wrapper around the plain environment."
                 )
-        return cls(held=Held(env), max_steps_in_episode=-(-steps // repeat), action_repeat=repeat)
+        limit = math.ceil(steps / repeat)
+        return cls(held=Held(env), max_steps_in_episode=limit, action_repeat=repeat)
 
     @classmethod
     def _episode(cls, env: Any) -> tuple[int, int]:
@@ -83,6 +85,14 @@ class BraxTask(LibraryTask):
     @classmethod
     def _own_settings(cls) -> list[str]:
         return [LIMIT, "action_repeat"]
+
+    def _replace(self, changes: Mapping[str, Any]) -> Self:
+        """An episode keeps its steps of the simulator, as under the library's wrapper."""
+        task = super()._replace(changes)
+        if changes.keys() != {"action_repeat"}:
+            return task
+        steps = self.max_steps_in_episode * self.action_repeat
+        return task._replace({LIMIT: math.ceil(steps / task.action_repeat)})
 
     @property
     def action_space(self) -> Box:

@@ -128,8 +128,9 @@ class LibraryTask(Task):
         if self.id is None or changes.keys() <= {*self._own_settings()}:
             return super()._replace(changes)
         name, chosen = self.id.partition("/")[2], self.chosen
-        if chosen[LIMIT] == _shared(type(self), name, self.options).max_steps_in_episode:
-            del chosen[LIMIT]  # It was the library's, and may follow from another option.
+        limit = chosen.pop(LIMIT)  # The library's own may follow from another option.
+        if limit != self.from_id(name, chosen).max_steps_in_episode:
+            chosen[LIMIT] = limit
         return self.from_id(name, chosen | dict(changes))
 
 
