@@ -141,15 +141,16 @@ class Driver:
             self.most[group] = most
             return None
 
-        arguments, on_host = layout.arguments(experiment, runs), isinstance(task, HostTask)
         with self._timed("train_seconds"):
             run = layout.fill(self._restore(program, *saved)) if saved else None
-            if run is None and not on_host:
-                run = jax.block_until_ready(program.begin(arguments, None))
         del saved
+        if isinstance(task, HostTask):
+            return self._advance_on_host(number, program, layout, run, done)
+        arguments = layout.arguments(experiment, runs)
+        if run is None:
+            with self._timed("train_seconds"):
+                run = jax.block_until_ready(program.begin(arguments, None))
         with self.stop.holding_ctrl_c():
-            if on_host or run is None:
-                return self._advance_on_host(number, program, layout, run, done)
             return self._advance(number, program, layout, arguments, run, done)
 
     def _advance_on_host(
@@ -157,17 +158,15 @@ class Driver:
     ) -> bool:
         """`_advance` with simulators. One that fails stops training, as a signal would."""
         runs = self.waves[number]
-        with Session(self.experiment.task.name, done) as session:
+        with self.stop.holding_ctrl_c(), Session(self.experiment.task.name, done) as session:
             hosted = Hosted(program, layout, self.experiment, runs[0], session)
             with self._timed("train_seconds"):
                 run = hosted.begin(saved, done)
             try:
                 return self._advance(number, program, layout, hosted.arguments, run, done, hosted)
             except SimulatorError as error:
-                self.stop.reason, kept = error, self.keeper.outcomes.get(number)
-                self.keeper.wait()
-                if hosted.sound and (kept is None or kept.iteration < hosted.sound[1]):
-                    self.keeper.keep(number, runs, *hosted.sound)
+                self.stop.reason = error
+                hosted.keep_sound(self.keeper, number, runs)
                 return False
 
     def _narrow(self, number: int, parts: list[list[int]]) -> None:

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import time
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -17,6 +18,7 @@ from jaxrl_course.envs.host.session import Session
 from jaxrl_course.envs.host.task import HostTask
 from jaxrl_course.experiment import loop
 from jaxrl_course.experiment.definition import Experiment
+from jaxrl_course.experiment.keeper import Keeper
 from jaxrl_course.experiment.layout import Arguments, Layout
 from jaxrl_course.experiment.program import Program
 from jaxrl_course.rollout.replay import Storage, end_episodes
@@ -63,6 +65,13 @@ class Hosted:
             self.sound = jax.block_until_ready(jax.device_put(run, may_alias=False)), start
             self.copy_at = began + _BETWEEN_COPIES * (time.perf_counter() - began)
         return self._checked(self.program.advance(arguments, run, budget, start, stop))
+
+    def keep_sound(self, keeper: Keeper, wave: int, runs: Sequence[int]) -> None:
+        """After a failure, unless a later checkpoint is kept already."""
+        keeper.wait()
+        kept = keeper.outcomes.get(wave)
+        if self.sound and (kept is None or kept.iteration < self.sound[1]):
+            keeper.keep(wave, runs, *self.sound)
 
     @property
     def evaluate(self) -> Any:
