@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 import jaxrl_course as rl
 from jaxrl_course.backends import sparse
 from jaxrl_course.backends.hardware import ACCELERATOR
+from jaxrl_course.backends.sharding import LANE_AXIS
 from jaxrl_course.catalog import registry
 
 DRAWN = []
@@ -99,6 +100,14 @@ def test_a_large_state_restarts_as_a_small_one_does():
     small, large = (jax.vmap(lambda key, x=x: streamed(x, key))(keys) for x in (Dear(), Large()))
     np.testing.assert_array_equal(large.obs, small.obs)
     np.testing.assert_array_equal(large.reward, small.done.cumsum(1) - small.done)
+
+
+def test_lanes_spread_over_devices_keep_their_starts():
+    lanes = 4 * jax.device_count()
+    with jax.set_mesh(jax.sharding.Mesh(np.array(jax.devices()), (LANE_AXIS,))):
+        spread = streamed(Large(), lanes=lanes, length=64).obs
+    assert len(spread.devices()) == jax.device_count()
+    np.testing.assert_array_equal(spread, streamed(Dear(), lanes=lanes, length=64).obs)
 
 
 def test_the_hardware_changes_no_start():
