@@ -95,7 +95,7 @@ def restart_lanes(
     overwrite: Callable[[Bool[Array, "B"], Tree, Tree], Tree] = select,
 ) -> Lanes:
     """Begin a new episode from `state` and `obs` in the chosen lanes."""
-    zeros = jax.tree.map(jnp.zeros_like, (lanes.time, lanes.totals, lanes.staggered))
-    fresh = Lanes(None, obs, policy.initial_carry(), *zeros)
-    rest = select(where, fresh, lanes._replace(state=None))
-    return rest._replace(state=overwrite(where, state, lanes.state))
+    state, obs = overwrite(where, (state, obs), (lanes.state, lanes.obs))
+    carry = select(where, policy.initial_carry(), lanes.carry)
+    counts = lanes.time, lanes.totals, lanes.staggered
+    return Lanes(state, obs, carry, *select(where, jax.tree.map(jnp.zeros_like, counts), counts))

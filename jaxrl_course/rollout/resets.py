@@ -29,7 +29,7 @@ class Resets(NamedTuple):
     # (held, this step's part of `ahead`, the lanes after the step, which of them have ended)
     # -> held, and a first state and observation for those lanes
     take: Callable[[Tree, Tree, Lanes, Bool[Array, "B"]], tuple[Tree, tuple[Tree, Tree]]]
-    overwrite: Callable[[Bool[Array, "B"], Tree, Tree], Tree] = select  # for those lanes' states
+    overwrite: Callable[[Bool[Array, "B"], Tree, Tree], Tree] = select  # to put those in place
 
 
 def resets_for(task: Task, lanes: Lanes, key: Key, length: int) -> Resets:
