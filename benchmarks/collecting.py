@@ -81,7 +81,7 @@ def beside_bare_steps(id: str, rollouts: int) -> dict[str, float]:
         play()
         return lambda: measure.timed(play)[0]
 
-    found = ratio(timing(bare), timing(ours), 5)
+    found = ratio(timing(bare), timing(ours), 21)
     return found | {"steps_per_second": rollouts * LANES * LENGTH / found["second_seconds"]}
 
 
