@@ -2,10 +2,8 @@
 
 import dataclasses
 import functools
-import itertools
-import math
 import numbers
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -19,6 +17,7 @@ from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.settings import NON_NEGATIVE, POSITIVE, Rule, checked, unknown
 from jaxrl_course.envs.check import check_shapes
 from jaxrl_course.envs.task import Task
+from jaxrl_course.experiment import sweeps
 from jaxrl_course.experiment.loop import Budget
 
 SEED = Rule(lambda seed: 0 <= seed < 2**32, "between 0 and 2**32 - 1")
@@ -41,7 +40,7 @@ class Experiment:
     task: Task
     steps: int
     seeds: Sequence[int]
-    sweep: dict[str, list[Any]]
+    sweep: sweeps.Sweep
     eval_episodes: int
     log_points: int
 
@@ -64,46 +63,57 @@ class Experiment:
             raise InputError(f"agent must be a name or an agent such as rl.PPO(), got {agent!r}.")
         if steps is None:
             raise InputError("steps is needed, unless the agent is given by name.")
-        return Experiment(
+        experiment = Experiment(
             agent,
             task,
             checked("steps", steps, "int", POSITIVE),
             _seeds(seeds),
-            _sweep(sweep),
+            sweeps.checked_sweep(sweep),
             checked("eval_episodes", eval_episodes, "int", NON_NEGATIVE),
             checked("log_points", log_points, "int", POSITIVE),
         )
+        if isinstance(experiment.sweep, list):
+            for place, label in enumerate(experiment.labels):
+                if label in experiment.labels[:place]:
+                    raise InputError(f"sweep lists the settings {label} twice.")
+        return experiment
 
     @property
     def size(self) -> int:
-        return len(self.seeds) * math.prod(map(len, self.sweep.values()))
+        return len(self.seeds) * sweeps.count(self.sweep)
+
+    @functools.cached_property
+    def swept(self) -> dict[str, tuple[str, str]]:
+        """For each name in the sweep: whose setting it is, and what it is called there."""
+        return {name: self.owner(name) for name in sweeps.names(self.sweep)}
 
     @functools.cached_property
     def variants(self) -> list[Variant]:
-        owners = {name: self._owner(name) for name in self.sweep}
         variants = []
-        for point in itertools.product(*self.sweep.values()):
-            values = dict(zip(self.sweep, point, strict=True))
+        for values in sweeps.points(self.sweep):
             changes: dict[str, dict[str, Any]] = {"agent": {}, "task": {}}
-            for name, (owner, setting) in owners.items():
-                changes[owner][setting] = values[name]
+            for name, value in values.items():
+                owner, setting = self.swept[name]
+                changes[owner][setting] = value
             agent = self.agent.replace(**changes["agent"])
             variants.append(
                 Variant(values, agent, registry.with_settings(self.task, changes["task"]))
             )
         return variants
 
-    def swept(self, name: str) -> list[Any]:
-        """The values of a swept setting, with optimisers marked as such."""
-        if isinstance(self.agent, NeuralAgent) and self._owner(name) == ("agent", "optimizer"):
-            return [x if x is None else Optimizer(x) for x in self.sweep[name]]
-        return self.sweep[name]
+    def marked(self, name: str, value: Any) -> Any:
+        """A value of a setting, with an optimiser marked as such."""
+        optimizes = isinstance(self.agent, NeuralAgent) and name in ("optimizer", "agent.optimizer")
+        return Optimizer(value) if optimizes and value is not None else value
 
     @functools.cached_property
     def labels(self) -> list[dict[str, Any]]:
-        """Each variant's swept values as a table shows them."""
-        columns = [list(itertools.starmap(_label, enumerate(self.swept(x), 1))) for x in self.sweep]
-        return [dict(zip(self.sweep, point, strict=True)) for point in itertools.product(*columns)]
+        """Each variant's swept values as a table shows them. One that it leaves out is as given."""
+        points, columns = sweeps.points(self.sweep), {}
+        for name, (owner, setting) in self.swept.items():
+            given = sweeps.plain(getattr(self, owner).settings()[setting])
+            columns[name] = sweeps.labels([self.marked(name, x.get(name, given)) for x in points])
+        return [{name: x[i] for name, x in columns.items()} for i in range(len(points))]
 
     def label(self, run: int) -> dict[str, Any]:
         return self.labels[run // len(self.seeds)]
@@ -145,17 +155,17 @@ class Experiment:
         optimizers = [Optimizer.of(variant.agent) for variant in self.variants]
         if any(isinstance(x.given, NotPassedIn) for x in optimizers):
             raise InputError(NotPassedIn.ADVICE)
-        idle = [name for name in self.sweep if self._owner(name) in _REPLACED]
+        idle = [name for name, owner in self.swept.items() if owner in _REPLACED]
         if idle and all(x.finished for x in optimizers):
             raise InputError(
                 f"Sweeping {idle[0]} would change nothing: a finished optimizer is used as given. "
                 "Pass a function of the learning rate, such as optimizer=optax.adamw."
             )
 
-    def _owner(self, name: str) -> tuple[str, str]:
+    def owner(self, name: str) -> tuple[str, str]:
         """A name is the agent's if it has such a setting; `task.NAME` says otherwise."""
         known = {"agent": self.agent.settings(), "task": self.task.settings()}
-        prefix, _, setting = name.partition(".")
+        prefix, _, setting = str(name).partition(".")
         if prefix not in known:  # A library's setting may have dots of its own.
             prefix, setting = "", name
         for owner, settings in known.items():
@@ -174,35 +184,3 @@ def _seeds(seeds: Any) -> Sequence[int]:
     if not listed or len(set(listed)) < len(listed):
         raise InputError("seeds must be a count, or a list of different seeds that is not empty.")
     return listed
-
-
-def _sweep(sweep: Any) -> dict[str, list[Any]]:
-    if sweep is None:
-        return {}
-    if not isinstance(sweep, Mapping):
-        raise InputError(f"sweep must map setting names to lists of values, got {sweep!r}.")
-    lists = {}
-    for name, values in sweep.items():
-        listable = isinstance(values, Iterable) and not isinstance(values, str)
-        lists[name] = [_plain(value) for value in values] if listable else []
-        if not lists[name]:
-            raise InputError(f"sweep needs a list of values for {name}, got {values!r}.")
-        if any(value in lists[name][:i] for i, value in enumerate(lists[name])):
-            raise InputError(f"sweep lists a value of {name} twice.")
-    return lists
-
-
-def _label(place: int, value: Any) -> Any:
-    """A user's optimiser or NNX module has no lasting name, so it goes by its place in the list."""
-    if isinstance(value, Optimizer) and (named := value.by_name):
-        keywords = ", ".join(f"{name}={x}" for name, x in named[1].items())
-        return f"{named[0]}({keywords})" if keywords else named[0]
-    is_nnx = any(cls.__module__.startswith("flax.nnx") for cls in type(value).__mro__)
-    return f"own {place}" if isinstance(value, Optimizer) or is_nnx else value
-
-
-def _plain(value: Any) -> Any:
-    if Optimizer(value).finished:  # It is a named tuple.
-        return value
-    value = value.tolist() if hasattr(value, "tolist") else value
-    return tuple(map(_plain, value)) if isinstance(value, list | tuple) else value

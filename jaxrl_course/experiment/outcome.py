@@ -74,7 +74,7 @@ class Outcome:
     def labels(self) -> dict[str, Any]:
         """The columns that say which run is which."""
         experiment = self.experiment
-        swept = {k: [experiment.label(run)[k] for run in self.runs] for k in experiment.sweep}
+        swept = {k: [experiment.label(run)[k] for run in self.runs] for k in experiment.swept}
         return {"run": self.runs, "seed": [experiment.seed(run) for run in self.runs], **swept}
 
     def curves(self, rows: slice = slice(None)) -> Any:

@@ -174,7 +174,7 @@ class Result:
     @property
     def swept(self) -> list[str]:
         """The names of the swept settings."""
-        return list(self._experiment.sweep)
+        return list(self._experiment.swept)
 
     def runs_by_setting(self, name: str = "") -> dict[str, range]:
         """The runs of each sweep setting, by a label that starts with `name`."""

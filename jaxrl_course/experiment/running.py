@@ -75,7 +75,7 @@ def run(
     steps: int | None = None,
     seeds: int | Iterable[int] = 1,
     *,
-    sweep: Mapping[str, Iterable[Any]] | None = None,
+    sweep: Mapping[str, Iterable[Any]] | Iterable[Mapping[str, Any]] | None = None,
     directory: Directory | None = None,
     eval_episodes: int = 128,
     log_points: int = 100,
@@ -92,6 +92,7 @@ def run(
         steps: Environment steps for each run, rounded up to whole iterations. A preset has its own.
         seeds: A count, which means 0 to count - 1, or the seeds themselves.
         sweep: Lists of values by setting of the agent or task. Every combination is trained.
+            Or a list of dictionaries of settings, and just those are trained.
         directory: A run folder to write, or to resume if it holds this same experiment.
         eval_episodes: Deterministic episodes for each final policy; 0 skips the evaluation.
         log_points: The most rows that a run's learning curve has.

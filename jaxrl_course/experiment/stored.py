@@ -107,7 +107,7 @@ def claim(folder: Folder, experiment: Experiment, waves: Sequence[Sequence[int]]
     with folder.locked():
         arrays: Arrays = {}
         parts = {name: getattr(experiment, name) for name in IDENTITY}
-        parts["sweep"] = {name: experiment.swept(name) for name in experiment.sweep}
+        parts["sweep"] = _marked_sweep(experiment)
         identity = {name: describe(part, arrays) for name, part in parts.items()}
         if folder.begun:
             _confirm(folder, identity)
@@ -122,10 +122,18 @@ def claim(folder: Folder, experiment: Experiment, waves: Sequence[Sequence[int]]
             raise
 
 
+def _marked_sweep(experiment: Experiment) -> Any:
+    sweep, marked = experiment.sweep, experiment.marked
+    if isinstance(sweep, list):
+        return [{name: marked(name, x) for name, x in point.items()} for point in sweep]
+    return {name: [marked(name, x) for x in values] for name, values in sweep.items()}
+
+
 def _confirm(folder: Folder, identity: dict[str, Any]) -> None:
     manifest = folder.read()
     found = list(differences({name: manifest[name] for name in IDENTITY}, identity))
-    if not found and list(manifest["sweep"]["items"]) != list(identity["sweep"]["items"]):
+    grids = [x["sweep"]["items"] for x in (manifest, identity) if "items" in x["sweep"]]
+    if not found and grids and list(grids[0]) != list(grids[1]):
         found = ["sweep lists its settings in another order"]
     if found:
         raise InputError(

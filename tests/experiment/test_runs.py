@@ -93,3 +93,33 @@ def test_one_diverged_run_is_marked_and_spoils_no_other():
     assert "2 diverged" in result.plot().axes[0].get_legend().get_texts()[1].get_text()
     assert "first_diverged_at_step" in result._repr_html_()
     assert rl.plotting.sweep_heatmap(result).axes[0].texts[1].get_text() == "2 diverged"
+
+
+def test_a_list_sweeps_just_its_settings(tmp_path):
+    points = [{"gamma": 0.9}, {"gamma": 0.5, "slip": 0.0}, {}]
+    listed = quiet("q-learning", TASK, 500, 2, sweep=points, directory=tmp_path)
+    table = listed.summary()[["gamma", "slip"]]
+    assert table.to_numpy().tolist() == [[0.9, 0.2], [0.5, 0.0], [listed.agent(4).gamma, 0.2]]
+    alone = quiet(listed.agent(0).replace(gamma=0.5), TASK.replace(slip=0.0), 500, 2)
+    np.testing.assert_allclose(listed.state(3).params, alone.state(1).params, atol=1e-6)
+    assert listed.best() in points
+    assert_identical(rl.resume(tmp_path, progress=False), listed)
+    with pytest.raises(ValueError, match="different experiment: sweep"):
+        quiet("q-learning", TASK, 500, 2, sweep=points[::-1], directory=tmp_path)
+    with pytest.raises(ValueError, match="needs a grid"):
+        rl.plotting.sweep_heatmap(listed)
+
+
+@pytest.mark.parametrize(
+    ("sweep", "message"),
+    [
+        ([], "list of dictionaries"),
+        ([0.9, 0.99], "list of dictionaries"),
+        ([{"gama": 0.9}], "Nearest: gamma"),
+        ([{"gamma": [0.9, 0.99]}], "gamma must be a finite number"),
+        ([{"slip": 0.2}, {}], "twice"),
+    ],
+)
+def test_a_bad_list_is_refused(sweep, message):
+    with pytest.raises(ValueError, match=message):
+        quiet("q-learning", TASK, 500, sweep=sweep)

@@ -1,5 +1,6 @@
 """Final scores: across a sweep, across runs, and against a reward model."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -21,7 +22,11 @@ def sweep_heatmap(result: Any, *, ax: Any = None) -> Figure:
     table = result.summary()
     if "iqm" not in table:
         check_evaluated(result, "The sweep")
-    ax, ticks = axes(ax), [[plain(short(x)) for x in table[name].unique()] for name in names]
+    columns = [[plain(short(x)) for x in table[name]] for name in names]
+    ticks = [[plain(short(x)) for x in table[name].unique()] for name in names]
+    if list(zip(*columns, strict=True)) != list(itertools.product(*ticks)):
+        raise InputError("A heat map needs a grid of settings, and this sweep is a list.")
+    ax = axes(ax)
     scores = table["iqm"].to_numpy(float).reshape(-1, len(ticks[-1]))
     image = ax.imshow(np.ma.masked_invalid(scores), aspect="auto", origin="lower")
     size = min(10, 70 / len(ticks[-1]))  # points, so that the numbers fit their cells
