@@ -34,6 +34,7 @@ _HOMES = {
     "experiment.playback": "replay_records",
     "experiment.recording": "record",
     "experiment.result": "Result",
+    "experiment.progress": "Progress",
     "experiment.compare": "compare",
     "storage.dataset": "Dataset",
     "analysis.off_policy_evaluation": "evaluate_offline",

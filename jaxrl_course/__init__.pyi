@@ -58,6 +58,7 @@ from jaxrl_course.experiment.compare import compare as compare
 from jaxrl_course.experiment.evaluation import evaluate as evaluate
 from jaxrl_course.experiment.loggers import tensorboard as tensorboard
 from jaxrl_course.experiment.playback import replay_records as replay_records
+from jaxrl_course.experiment.progress import Progress as Progress
 from jaxrl_course.experiment.recording import record as record
 from jaxrl_course.experiment.result import Result as Result
 from jaxrl_course.experiment.running import load as load

@@ -29,7 +29,9 @@ WITH_METHODS = {
     "TableTask": "tables",
     "Clock": "progress",
     "Box": "low high",
-    **dict.fromkeys(("Policy", "Result", "Dataset", "RewardModel", "stragglers.Timeline"), "*"),
+    **dict.fromkeys(
+        ("Policy", "Result", "Progress", "Dataset", "RewardModel", "stragglers.Timeline"), "*"
+    ),
 }
 
 

@@ -43,6 +43,7 @@ class Experiment:
     sweep: sweeps.Sweep
     eval_episodes: int
     log_points: int
+    evaluations: int = 0
 
     @staticmethod
     def of(
@@ -53,6 +54,7 @@ class Experiment:
         sweep: Any,
         eval_episodes: Any,
         log_points: Any,
+        evaluations: Any = 0,
     ) -> "Experiment":
         """An experiment from arguments as a user gives them."""
         task = registry.make(task)
@@ -71,7 +73,10 @@ class Experiment:
             sweeps.checked_sweep(sweep),
             checked("eval_episodes", eval_episodes, "int", NON_NEGATIVE),
             checked("log_points", log_points, "int", POSITIVE),
+            checked("evaluations", evaluations, "int", NON_NEGATIVE),
         )
+        if experiment.evaluations and not experiment.eval_episodes:
+            raise InputError("evaluations needs eval_episodes above 0.")
         if isinstance(experiment.sweep, list):
             for place, label in enumerate(experiment.labels):
                 if label in experiment.labels[:place]:

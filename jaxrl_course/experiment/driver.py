@@ -1,40 +1,35 @@
-"""The host loop: it calls the compiled program in chunks, and does everything impure between."""
+"""The waves of an experiment: each is compiled or restored, narrowed if it must be, and trained."""
 
-import contextlib
-import functools
 import gc
 import shlex
 import signal
 import sys
-import time
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import jax
-import numpy as np
 
-from jaxrl_course.backends.hardware import Hardware
-from jaxrl_course.backends.hosts import agree, to_host
+from jaxrl_course.backends.hosts import agree
 from jaxrl_course.core.errors import InputError, SimulatorError
-from jaxrl_course.envs.host.session import Session
 from jaxrl_course.envs.host.task import HostTask
 from jaxrl_course.experiment import loop, memory
+from jaxrl_course.experiment.chunks import Chunks, Wave
 from jaxrl_course.experiment.definition import Experiment
 from jaxrl_course.experiment.hosting import Hosted
+from jaxrl_course.experiment.judge import Judge
 from jaxrl_course.experiment.keeper import Keeper
-from jaxrl_course.experiment.layout import Arguments, Layout
+from jaxrl_course.experiment.layout import Layout
 from jaxrl_course.experiment.outcome import Outcome
 from jaxrl_course.experiment.program import Program, program_for
 from jaxrl_course.experiment.reporter import Reporter
 from jaxrl_course.experiment.result import Result
 from jaxrl_course.experiment.stopping import Stop
 from jaxrl_course.experiment.stored import stored_outcome
+from jaxrl_course.experiment.trainer import Trainer
 from jaxrl_course.storage import checkpoint
 from jaxrl_course.storage.folder import Folder
 
-CHUNK_SECONDS = 1.0
 _WHERE_THE_RESULT_IS = (
     "The runs so far are this exception's `result`; in a notebook, `sys.last_value.result`."
 )
@@ -54,23 +49,22 @@ class Driver:
         progress: bool,
     ) -> None:
         self.experiment, self.waves, self.room, self.folder = experiment, list(waves), room, folder
-        self.aim = min(CHUNK_SECONDS, checkpoint_seconds) if folder else CHUNK_SECONDS
         self.stop, self.keeper = Stop(), Keeper(experiment, folder, checkpoint_seconds)
         self.reporter = Reporter(
             experiment, callback, self.stop, progress and not jax.process_index()
         )
-        self.launcher = ThreadPoolExecutor(1)
+        self.chunks = Chunks(self.keeper, self.reporter)
         self.group_of = {run: i for i, runs in enumerate(experiment.groups) for run in runs}
-        # For each group of runs that share a program:
-        self.most = [len(runs) for runs in experiment.groups]  # runs in a wave, as far as is known
-        self.chunks = [1] * len(experiment.groups)  # iterations in a chunk
+        # For each group of runs that share a program: the most in a wave, as far as is known.
+        self.most = [len(runs) for runs in experiment.groups]
 
     def run(self) -> Result:
         signals = (signal.SIGINT, signal.SIGTERM) if self.folder else ()
         try:
             with self.reporter.bar, self.stop.holding(*signals), self.keeper.writer:
                 # A wave that is narrowed adds its other parts to the end of the list.
-                finished = all(self._train_wave(number) for number, _ in enumerate(self.waves))
+                whole = all(self._train_wave(number) for number, _ in enumerate(self.waves))
+                finished = whole and self.keeper.result().finished
                 result = self.keeper.publish("finished" if finished else "interrupted")
             if agree(self.stop.requested)[0]:
                 self._raise_stop()
@@ -80,7 +74,7 @@ class Driver:
                 error.add_note(_WHERE_THE_RESULT_IS)
             raise
         finally:
-            self.launcher.shutdown(wait=False)
+            self.chunks.launcher.shutdown(wait=False)
         return result
 
     def _train_wave(self, number: int) -> bool:
@@ -132,41 +126,50 @@ class Driver:
         widest = self._widest(runs)
         layout = Layout.of(experiment, runs[0], widest)
         self.reporter.bar.set_postfix_str("compiling")
-        with self._timed("compile_seconds"):
+        with self.keeper.timed("compile_seconds"):
             program = program_for(experiment, runs[0], layout)
         if agree(self.stop.requested)[0]:
             return False
-        _, agent, task = experiment.variant(runs[0])
+        agent = experiment.variant(runs[0]).agent
         if (most := memory.most_runs(agent, program, layout, widest, self.room)) < widest:
             self.most[group] = most
             return None
 
-        with self._timed("train_seconds"):
+        with self.keeper.timed("train_seconds"):
             run = layout.fill(self._restore(program, *saved)) if saved else None
+        outcome = saved[0] if saved else None
         del saved
-        if isinstance(task, HostTask):
-            return self._advance_on_host(number, program, layout, run, done)
-        arguments = layout.arguments(experiment, runs)
-        if run is None:
-            with self._timed("train_seconds"):
-                run = jax.block_until_ready(program.begin(arguments, None))
         with self.stop.holding_ctrl_c():
-            return self._advance(number, program, layout, arguments, run, done)
+            return self._train(number, program, layout, run, outcome)
 
-    def _advance_on_host(
-        self, number: int, program: Program, layout: Layout, saved: loop.Run | None, done: int
+    def _train(
+        self,
+        number: int,
+        program: Program,
+        layout: Layout,
+        run: loop.Run | None,
+        saved: Outcome | None,
     ) -> bool:
-        """`_advance` with simulators. One that fails stops training, as a signal would."""
-        runs = self.waves[number]
-        with self.stop.holding_ctrl_c(), Session(self.experiment.task.name, done) as session:
-            hosted = Hosted(program, layout, self.experiment, runs[0], session)
-            with self._timed("train_seconds"):
-                run = hosted.begin(saved, done)
+        """A simulator that fails stops training, as a signal would."""
+        experiment, runs, done = (
+            self.experiment,
+            self.waves[number],
+            saved.iteration if saved else 0,
+        )
+        kind = Hosted if isinstance(experiment.task, HostTask) else Trainer
+        with kind(program, layout, experiment, runs, done) as trainer:
+            with self.keeper.timed("train_seconds"):
+                run = trainer.begin(run)
+            judge = Judge(experiment, runs, layout, trainer.evaluate, saved)
+            has_room = memory.has_room_for_a_copy(program, layout, self.room)
+            wave = Wave(number, self.group_of[runs[0]], judge, trainer.advance, has_room)
             try:
-                return self._advance(number, program, layout, hosted.arguments, run, done, hosted)
+                return self.chunks.train(wave, run, done, trainer.budget.iterations)
             except SimulatorError as error:
+                if not isinstance(trainer, Hosted):
+                    raise
                 self.stop.reason = error
-                hosted.keep_sound(self.keeper, number, runs)
+                trainer.keep_sound(self.keeper, number, judge)
                 return False
 
     def _narrow(self, number: int, parts: list[list[int]]) -> None:
@@ -180,57 +183,6 @@ class Driver:
             places = [number, *range(len(self.waves) - len(rest), len(self.waves))]
             self.keeper.outcomes |= dict(zip(places, map(whole.part, parts), strict=True))
 
-    def _advance(
-        self,
-        number: int,
-        program: Program,
-        layout: Layout,
-        arguments: Arguments,
-        run: loop.Run,
-        done: int,
-        hosted: Hosted | None = None,
-    ) -> bool:
-        """Train a wave in chunks from iteration `done`. Returns False if it was stopped."""
-        runs, trainer = self.waves[number], hosted or program
-        budget, group = self.experiment.budget(runs[0]), self.group_of[runs[0]]
-        ahead, unreported = Hardware.current().works_ahead, []  # A CPU has no core to spare.
-        on_device = ahead and jax.process_count() == 1
-        on_device = on_device and memory.has_room_for_a_copy(program, layout, self.room)
-
-        def chunk(run: loop.Run, start: int) -> tuple[loop.Run, int, int]:
-            began, stop = time.perf_counter(), min(start + self.chunks[group], budget.iterations)
-            run, stop = trainer.advance(arguments, run, budget, start, stop)
-            jax.block_until_ready(run.log.mean)
-            return run, stop, self._next_chunk(stop - start, time.perf_counter() - began)
-
-        def report() -> None:
-            while unreported:
-                self.reporter.report(runs, *unreported.pop())
-
-        while done < budget.iterations:
-            with self._timed("train_seconds"):
-                train = functools.partial(chunk, run, done)
-                finish = self.launcher.submit(train).result if ahead else train
-                report()
-                run, done, size = finish()
-                unreported.append((to_host(run.log, len(runs)), done))
-                (due,) = agree(self.keeper.due())
-                if not ahead or due or done == budget.iterations:
-                    report()
-                self.chunks[group], stop = agree(size, self.stop.requested)
-                if stop and done < budget.iterations:
-                    report()
-                    self.keeper.keep(number, runs, run, done)
-                    return False
-                if due and done < budget.iterations:
-                    self.keeper.keep_meanwhile(number, runs, run, done, on_device)
-        evaluate = trainer.evaluate and functools.partial(trainer.evaluate, arguments)
-        self.keeper.keep(number, runs, run, done, evaluate)
-        return True
-
-    def _next_chunk(self, iterations: int, seconds: float) -> int:
-        return int(np.clip(iterations * self.aim / seconds, 1, min(32 * iterations, 2**30)))
-
     def _restore(self, program: Program, outcome: Outcome, replay: checkpoint.Arrays) -> loop.Run:
         def shape(x: Any) -> Any:
             return jax.ShapeDtypeStruct((len(outcome.runs), *x.shape[1:]), x.dtype)
@@ -239,12 +191,6 @@ class Driver:
         stored = checkpoint.under("state", outcome.arrays | replay)
         state = checkpoint.unflatten(stored, template)["state"]
         return loop.Run(state, outcome.log(program.template.log.names))
-
-    @contextlib.contextmanager
-    def _timed(self, name: str) -> Iterator[None]:
-        began = time.perf_counter()
-        yield
-        self.keeper.seconds[name] += time.perf_counter() - began
 
     def _raise_stop(self) -> NoReturn:
         if self.folder:

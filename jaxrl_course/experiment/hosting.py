@@ -1,14 +1,15 @@
 """Training on simulators that live on the host: they cannot be saved, and they can fail."""
 
+import contextlib
 import dataclasses
 import functools
 import time
 import warnings
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxrl_course.agents.agent import Agent, State, with_extra
 from jaxrl_course.agents.off_policy.updates import example_step
@@ -17,34 +18,38 @@ from jaxrl_course.core.trees import take
 from jaxrl_course.envs.host.session import Session
 from jaxrl_course.envs.host.task import HostTask
 from jaxrl_course.experiment import loop
-from jaxrl_course.experiment.definition import Experiment
+from jaxrl_course.experiment.judge import Judge
 from jaxrl_course.experiment.keeper import Keeper
-from jaxrl_course.experiment.layout import Arguments, Layout
-from jaxrl_course.experiment.program import Program
+from jaxrl_course.experiment.layout import Arguments
+from jaxrl_course.experiment.trainer import Trainer
 from jaxrl_course.rollout.replay import Storage, end_episodes
 
 _BETWEEN_COPIES = 20  # times the seconds that a copy takes
 
 
-class Hosted:
-    """The program of a wave of one run, with its simulators.
+class Hosted(Trainer):
+    """The trainer of a wave of one run, with its simulators.
 
     After a failure the program trains on zeros until it returns. So it is `sound`, a copy of the
     run from before and its iteration, that is saved then.
     """
 
-    def __init__(
-        self, program: Program, layout: Layout, experiment: Experiment, run: int, session: Session
-    ) -> None:
-        task: Any = experiment.task
-        in_session = dataclasses.replace(experiment, task=task.in_session(session))
-        self.program, self.session, self.variant = program, session, experiment.variant(run)
-        self.arguments = layout.arguments(in_session, [run])
-        self.sound: tuple[loop.Run, int] | None = None
-        self.copy_at = 0.0
+    sound: tuple[loop.Run, int] | None = None
+    copy_at = 0.0
 
-    def begin(self, saved: loop.Run | None, done: int) -> loop.Run:
-        fresh = self._checked(self.program.begin(self.arguments, None))
+    def __enter__(self) -> Self:
+        name, self.open = self.experiment.task.name, contextlib.ExitStack()
+        self.session = self.open.enter_context(Session(name, self.done))
+        # Evaluations during training have simulators of their own, so episodes in progress go on.
+        self.aside = self.open.enter_context(Session(name))
+        self.arguments = self._arguments(self.session)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.open.close()
+
+    def begin(self, saved: loop.Run | None) -> loop.Run:
+        fresh = _checked(super().begin(None), self.session)
         if saved is None:
             return fresh
         if saved.state.lanes is not None:
@@ -53,35 +58,41 @@ class Hosted:
                 "episodes. The run will differ from an unbroken one."
             )
             warnings.warn(message, stacklevel=1)
-            state = _with_new_episodes(*self.variant[1:], saved.state, fresh.state, done)
+            _, agent, task = self.experiment.variant(self.runs[0])
+            state = _with_new_episodes(agent, task, saved.state, fresh.state, self.done)
             saved = saved._replace(state=state)
         return saved
 
-    def advance(
-        self, arguments: Arguments, run: loop.Run, budget: loop.Budget, start: int, stop: int
-    ) -> tuple[loop.Run, int]:
+    def advance(self, run: loop.Run, start: int, stop: int) -> tuple[loop.Run, int]:
         if (began := time.perf_counter()) >= self.copy_at:
             self.sound = None
             self.sound = jax.block_until_ready(jax.device_put(run, may_alias=False)), start
             self.copy_at = began + _BETWEEN_COPIES * (time.perf_counter() - began)
-        return self._checked(self.program.advance(arguments, run, budget, start, stop))
+        return _checked(super().advance(run, start, stop), self.session)
 
-    def keep_sound(self, keeper: Keeper, wave: int, runs: Sequence[int]) -> None:
+    def evaluate(self, state: State, which: int) -> dict[str, Any]:
+        session = self.aside if self.experiment.evaluations else self.session
+        self.copy_at = 0.0  # The copy that is saved must not be older than an evaluation.
+        scores = self.program.evaluate(self._arguments(session), state, np.int32(which))
+        return _checked(scores, session)
+
+    def keep_sound(self, keeper: Keeper, wave: int, judge: Judge) -> None:
         """After a failure, unless a later checkpoint is kept already."""
         keeper.wait()
         kept = keeper.outcomes.get(wave)
         if self.sound and (kept is None or kept.iteration < self.sound[1]):
-            keeper.keep(wave, runs, *self.sound)
+            keeper.keep(wave, judge, *self.sound, score=False)
 
-    @property
-    def evaluate(self) -> Any:
-        scores = self.program.evaluate
-        return scores and (lambda arguments, state: self._checked(scores(arguments, state)))
+    def _arguments(self, session: Session) -> Arguments:
+        task: Any = self.experiment.task
+        in_session = dataclasses.replace(self.experiment, task=task.in_session(session))
+        return self.layout.arguments(in_session, self.runs)
 
-    def _checked(self, results: Any) -> Any:
-        jax.block_until_ready(results)
-        self.session.check()
-        return results
+
+def _checked(results: Any, session: Session) -> Any:
+    jax.block_until_ready(results)
+    session.check()
+    return results
 
 
 @functools.partial(jax.jit, donate_argnums=2)

@@ -1,20 +1,22 @@
 """What the runs have reached: kept on the host and, with a folder, saved while training goes on."""
 
+import contextlib
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import jax
 
-from jaxrl_course.agents.agent import State, bulk_of, without_bulk
+from jaxrl_course.agents.agent import bulk_of, without_bulk
 from jaxrl_course.backends.hosts import to_host
 from jaxrl_course.experiment import loop
 from jaxrl_course.experiment.definition import Experiment
-from jaxrl_course.experiment.outcome import EVALUATION, Outcome, log_arrays
+from jaxrl_course.experiment.judge import Judge
+from jaxrl_course.experiment.outcome import Outcome, log_arrays
 from jaxrl_course.experiment.result import Result
 from jaxrl_course.storage import checkpoint
-from jaxrl_course.storage.folder import METRICS, RUNS, Folder
+from jaxrl_course.storage.folder import EVALUATIONS, METRICS, RUNS, Folder
 
 
 class Keeper:
@@ -29,6 +31,12 @@ class Keeper:
         self.saved_at = self.published_at = time.perf_counter()
         self.writer = ThreadPoolExecutor(1)
         self.writing: Future[None] | None = None
+
+    @contextlib.contextmanager
+    def timed(self, name: str) -> Iterator[None]:
+        began = time.perf_counter()
+        yield
+        self.seconds[name] += time.perf_counter() - began
 
     def due(self) -> bool:
         """Whether it is time for a checkpoint. It raises the error of one that failed.
@@ -46,31 +54,23 @@ class Keeper:
         if writing:
             writing.result()
 
-    def keep(
-        self,
-        wave: int,
-        runs: Sequence[int],
-        run: loop.Run,
-        done: int,
-        evaluate: Callable[[State], dict[str, Any]] | None = None,
-    ) -> None:
+    def keep(self, wave: int, judge: Judge, run: loop.Run, done: int, score: bool) -> None:
         """Take a wave off the devices and, with a folder, save it now. `run` is used up."""
-        outcome, state = self._fetch(runs, run, done), without_bulk(run.state)
-        replay = to_host(_bulk(run), len(runs)) if self.folder else {}
+        outcome, state = self._fetch(judge, run, done), without_bulk(run.state)
+        replay = to_host(_bulk(run), len(judge.runs)) if self.folder else {}
         _free((run.log, bulk_of(run.state)))  # The evaluation may need the room.
-        scores = to_host(evaluate(state), len(runs)) if evaluate else {}
+        outcome.arrays |= judge.at_the_end(state, done) if score else {}
         _free(state)  # An exception that stops training would hold on to it.
-        outcome.arrays |= {EVALUATION + name: x for name, x in scores.items()}
         self.outcomes[wave] = outcome
         if self.folder:
             self._save(self.folder, wave, outcome, replay)
 
     def keep_meanwhile(
-        self, wave: int, runs: Sequence[int], run: loop.Run, done: int, copy_on_device: bool
+        self, wave: int, judge: Judge, run: loop.Run, done: int, copy_on_device: bool
     ) -> None:
         """`keep`, but return as soon as training may overwrite the state."""
-        folder, outcome, bulk = self.folder, self._fetch(runs, run, done), _bulk(run)
-        self.outcomes[wave] = outcome
+        folder, outcome, bulk = self.folder, self._fetch(judge, run, done), _bulk(run)
+        self.outcomes[wave], runs = outcome, judge.runs
         if copy_on_device:
             bulk = jax.block_until_ready(jax.device_put(bulk, may_alias=False))
         else:
@@ -84,11 +84,11 @@ class Keeper:
 
         self.writing = self.writer.submit(save, [bulk])
 
-    def _fetch(self, runs: Sequence[int], run: loop.Run, done: int) -> Outcome:
+    def _fetch(self, judge: Judge, run: loop.Run, done: int) -> Outcome:
         self.wait()
-        arrays = checkpoint.flatten({"state": without_bulk(run.state)})
+        runs, arrays = judge.runs, checkpoint.flatten({"state": without_bulk(run.state)})
         arrays = to_host(arrays, len(runs)) | log_arrays(to_host(run.log, len(runs)))
-        return Outcome(self.experiment, runs, done, arrays)
+        return Outcome(self.experiment, runs, done, arrays | judge.arrays)
 
     def _save(self, folder: Folder, wave: int, outcome: Outcome, replay: checkpoint.Arrays) -> None:
         self._note(folder, "running")  # First, so that no checkpoint lacks its times.
@@ -108,6 +108,8 @@ class Keeper:
             if self.outcomes:
                 self.folder.write_table(METRICS, result.curves)
                 self.folder.write_table(RUNS, result.runs)
+                if self.experiment.evaluations:
+                    self.folder.write_table(EVALUATIONS, result.evaluations)
             self._note(self.folder, status)
             self.published_at = time.perf_counter()
         return result

@@ -25,7 +25,9 @@ from jaxrl_course.envs.task import Task
 from jaxrl_course.networks.policy import Policy
 from jaxrl_course.rollout.episodes import play_new
 
-_TASK, _INIT, _STEP, _EVALUATE = range(4)
+_TASK, _INIT, _STEP = range(3)
+# Two sets of evaluation episodes. Those that choose the best policy never score it.
+FINAL, DURING_TRAINING = 3, 4
 EVALUATION_LANES = 64
 
 
@@ -197,20 +199,20 @@ def _as_int32(numbers: Any) -> Any:
 
 
 def evaluate_policy(
-    task: Task, policy: Policy, key: Key, episodes: int, after: Any = None
+    task: Task, policy: Policy, key: Key, episodes: int, after: Any = None, which: Any = FINAL
 ) -> dict[str, Float[Array, "episodes"]]:
     """The totals of each deterministic evaluation episode of the run with `key`."""
-    task, key = task_of_run(task, key), jax.random.fold_in(key, _EVALUATE)
+    task, key = task_of_run(task, key), jax.random.fold_in(key, which)
     with fast_paths():
         return play_new(task, policy, key, episodes, EVALUATION_LANES, after=after).totals
 
 
 def evaluate_state(
-    agent: Agent, task: Task, key: Key, state: State, episodes: int
+    agent: Agent, task: Task, key: Key, state: State, which: Any, episodes: int
 ) -> dict[str, Float[Array, ""]]:
     """The mean totals of the policy that a run has learned."""
     if not episodes:
         return {}
     policy = agent.policy(task_of_run(task, key), state)
     after = None if state.lanes is None else take(state.lanes.state, 0)
-    return jax.tree.map(jnp.mean, evaluate_policy(task, policy, key, episodes, after))
+    return jax.tree.map(jnp.mean, evaluate_policy(task, policy, key, episodes, after, which))

@@ -106,9 +106,11 @@ def call_bytes(compiled: Any) -> int:
 def peak_bytes(program: Program, layout: Layout) -> int:
     """XLA's peak on one device, over starting, training and evaluating."""
     peaks = [call_bytes(x) for x in (program.begin, *program.loops.values())]
-    if program.evaluate:  # All of the state but its bulk is there, whatever the evaluation reads.
+    if program.evaluate:  # The state is there, whatever the evaluation reads of it.
         scoring = program.evaluate.memory_analysis()
-        held = nbytes(without_bulk(program.template.state)) * layout.width // layout.slots
+        run = program.template
+        held = nbytes(run if program.evaluates_early else without_bulk(run.state))
+        held = held * layout.width // layout.slots
         held += program.begin.memory_analysis().argument_size_in_bytes
         held = max(held, scoring.argument_size_in_bytes)
         peaks.append(held + scoring.output_size_in_bytes + scoring.temp_size_in_bytes)

@@ -14,10 +14,16 @@ from jaxrl_course.core.types import Tree
 from jaxrl_course.experiment import loop
 from jaxrl_course.experiment.definition import Experiment
 from jaxrl_course.experiment.sizes import state_shapes
+from jaxrl_course.rollout.lanes import RETURN
 from jaxrl_course.storage import checkpoint
 from jaxrl_course.storage.checkpoint import Arrays
 
 LOG_MEAN, LOG_COUNT, EVALUATION = "log.mean.", "log.count.", "evaluation."
+# Evaluations during training have a column each.
+EVALUATED_AT, SCORES = "evaluations.iteration", "evaluations.mean."
+# Under BEST are also the best policy's "state." and its EVALUATION.
+BEST, BEST_AT, BEST_SO_FAR = "best.", "best.iteration", "best.chosen_by"
+_NO_BEST = "Train with evaluations=N, or --evaluations N."
 
 
 def log_arrays(log: loop.Log) -> Arrays:
@@ -45,6 +51,23 @@ class Outcome:
         first = list(self.runs).index(runs[0])
         arrays = {name: x[first : first + len(runs)] for name, x in self.arrays.items()}
         return Outcome(self.experiment, runs, self.iteration, arrays)
+
+    def judged(self) -> Arrays:
+        """The evaluations during training, and the policies that they chose."""
+        kept = (EVALUATED_AT, SCORES, BEST_AT, BEST_SO_FAR, BEST + "state.")
+        return {name: x for name, x in self.arrays.items() if name.startswith(kept)}
+
+    def best(self) -> "Outcome":
+        """With each run's best policy in place of its last."""
+        if BEST_AT not in self.arrays:
+            advice = "None has been made yet." if self.experiment.evaluations else _NO_BEST
+            raise InputError(f"The best policy is chosen by evaluations during training. {advice}")
+        return dataclasses.replace(self, arrays=self.arrays | self.named(BEST))
+
+    def best_step(self) -> np.ndarray:
+        """When each run's best policy was found, or NaN."""
+        iteration = self.arrays.get(BEST_AT, np.full(len(self.runs), np.nan)).astype(float)
+        return iteration * self.experiment.steps_per_iteration(self.runs[0])
 
     @property
     def finished(self) -> bool:
@@ -79,18 +102,30 @@ class Outcome:
 
     def curves(self, rows: slice = slice(None)) -> Any:
         """A table with one row for each run and logging window."""
-        import pandas as pd
-
         ends = self.experiment.budget(self.runs[0]).row_ends(self.iteration)
         chosen = np.arange(len(ends))[rows]
+        means = {
+            name: np.where(self.arrays[LOG_COUNT + name][:, chosen] > 0, mean[:, chosen], np.nan)
+            for name, mean in self.named(LOG_MEAN).items()
+        }
+        return self._table(ends[chosen], means)
+
+    def evaluations(self, after: int = 0) -> Any:
+        """A table with one row for each run and each evaluation later than iteration `after`."""
+        ends = self.arrays.get(EVALUATED_AT, np.zeros((1, 0)))[0].astype(np.int64)
+        scores = self.named(SCORES) or {RETURN: np.zeros((len(self.runs), 0), np.float32)}
+        return self._table(ends[ends > after], {k: x[:, ends > after] for k, x in scores.items()})
+
+    def _table(self, iterations: np.ndarray, metrics: Arrays) -> Any:
+        import pandas as pd
+
         table = pd.DataFrame(self.labels())
-        table = table.iloc[np.repeat(np.arange(len(table)), len(chosen))].reset_index(drop=True)
+        table = table.iloc[np.repeat(np.arange(len(table)), len(iterations))].reset_index(drop=True)
         per_iteration = self.experiment.steps_per_iteration(self.runs[0])
-        table["step"] = np.tile(ends[chosen] * per_iteration, len(self.runs))
-        for name, mean in sorted(self.named(LOG_MEAN).items()):
-            seen = self.arrays[LOG_COUNT + name][:, chosen] > 0
+        table["step"] = np.tile(iterations * per_iteration, len(self.runs))
+        for name, values in sorted(metrics.items()):
             column = f"metric.{name}" if name in table else name  # A swept setting keeps its name.
-            table[column] = np.where(seen, mean[:, chosen], np.nan).ravel()
+            table[column] = values.ravel()
         return table
 
     def log(self, names: tuple[str, ...]) -> loop.Log:

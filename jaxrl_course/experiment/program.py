@@ -29,8 +29,9 @@ class Program(NamedTuple):
     # Each takes over the buffers of the old state.
     loops: dict[Stride | None, Any]
     pace: Pace | None
-    evaluate: Any  # (arguments, State) -> means by name
+    evaluate: Any  # (arguments, State, which episodes) -> means by name
     template: loop.Run  # shapes and dtypes, over all slots
+    evaluates_early: bool = False  # while the replay buffers are still held
 
     def advance(
         self, arguments: Arguments, run: loop.Run, budget: loop.Budget, start: int, stop: int
@@ -56,7 +57,8 @@ def program_for(experiment: Experiment, run: int, layout: Layout) -> Program:
     sizes = experiment.log_points, experiment.eval_episodes
     pace = Pace.of(agent, task, hardware.steps_in_stride) if hardware.waits_for_host else None
     kinds = layout.width <= FEW_RUNS and task._cheap, is_native(agent), hardware
-    return _compile(structure, tree, tuple(shapes), layout, pace, *sizes, *kinds)
+    program = _compile(structure, tree, tuple(shapes), layout, pace, *sizes, *kinds)
+    return program._replace(evaluates_early=bool(experiment.evaluations))
 
 
 @functools.lru_cache(maxsize=32)
@@ -106,7 +108,8 @@ def _compile(
         last = None
         if episodes:
             evaluate = functools.partial(loop.evaluate_state, episodes=episodes)
-            last = pool.submit(build, lower(evaluate, without_bulk(run.state)), brief=brief)
+            lowered = lower(evaluate, without_bulk(run.state), np.int32(loop.FINAL))
+            last = pool.submit(build, lowered, brief=brief)
         if not all(x.done() for x in loops.values()):
             importlib.import_module("pandas")  # The results need it, and Python is idle now.
         compiled = {stride: x.result() for stride, x in loops.items()}

@@ -8,14 +8,13 @@ import jax
 import numpy as np
 
 from jaxrl_course.agents.agent import Agent, State
-from jaxrl_course.analysis import stats
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.settings import POSITIVE, checked
 from jaxrl_course.envs.host.task import UTILIZATION, simulating
 from jaxrl_course.envs.task import Task
-from jaxrl_course.experiment import loop
+from jaxrl_course.experiment import loop, summary
 from jaxrl_course.experiment.definition import Experiment
-from jaxrl_course.experiment.outcome import EVALUATION, LOG_MEAN, Outcome
+from jaxrl_course.experiment.outcome import BEST, EVALUATION, LOG_MEAN, Outcome
 from jaxrl_course.networks.policy import Policy
 from jaxrl_course.rollout.lanes import RETURN
 
@@ -30,7 +29,7 @@ class Result:
     """What `run` and `load` return. Runs are numbered by sweep setting, then by seed.
 
     `compile_seconds` and `train_seconds` are wall times, summed over resumes. Neither counts
-    the final evaluation. `backend` is where the runs trained: cpu, gpu or tpu.
+    the evaluations. `backend` is where the runs trained: cpu, gpu or tpu.
     """
 
     def __init__(
@@ -47,7 +46,7 @@ class Result:
 
     @property
     def returns(self) -> np.ndarray:
-        """Each run's mean return in its final evaluation; NaN if it diverged or is unfinished."""
+        """Each run's mean return in its final evaluation; NaN if it diverged or has had none."""
         found = self._gather(lambda outcome: outcome.arrays.get(EVALUATION + RETURN, np.nan))
         return np.where(self.diverged, np.nan, found)
 
@@ -63,12 +62,15 @@ class Result:
 
     @property
     def finished(self) -> bool:
-        """False if the experiment was stopped early, and can be resumed."""
+        """False if any run was stopped early, and can be resumed."""
         return bool(self._gather(lambda outcome: outcome.finished, False).all())
 
     @functools.cached_property
     def runs(self) -> "pd.DataFrame":
-        """One row for each run: seed, swept settings, steps, evaluation and divergence."""
+        """One row for each run: seed, swept settings, steps, evaluation and divergence.
+
+        With `evaluations`, `best_return` scores the best policy on episodes that did not choose it.
+        """
         import pandas as pd
 
         table = pd.DataFrame(
@@ -80,6 +82,10 @@ class Result:
             table[f"metric.{name}" if name in table else name] = np.where(
                 self.diverged, np.nan, found
             )
+        if self._experiment.evaluations:
+            table["best_step"] = pd.array(self._gather(Outcome.best_step), dtype="Int64")
+            best = BEST + EVALUATION + RETURN
+            table["best_return"] = self._gather(lambda outcome: outcome.arrays.get(best, np.nan))
         if any(LOG_MEAN + UTILIZATION in outcome.arrays for outcome in self._outcomes):
             table[UTILIZATION] = self._gather(lambda outcome: outcome.overall(UTILIZATION))
         table["diverged"] = self.diverged
@@ -89,34 +95,19 @@ class Result:
     @functools.cached_property
     def curves(self) -> "pd.DataFrame":
         """One row for each run and logging window. A metric with no sample there is NaN."""
-        import pandas as pd
+        return _in_order([outcome.curves() for outcome in self._outcomes])
 
-        table = pd.concat([outcome.curves() for outcome in self._outcomes])
-        return table.sort_values(["run", "step"]).reset_index(drop=True)
+    @functools.cached_property
+    def evaluations(self) -> "pd.DataFrame":
+        """One row for each run and evaluation during training: the means of its episodes."""
+        return _in_order([outcome.evaluations() for outcome in self._outcomes])
 
     def summary(self) -> "pd.DataFrame":
         """One row for each sweep setting: the interquartile mean return and its 95% interval.
 
         A diverged run counts as worse than every other. With under five runs the interval is NaN.
         """
-        import pandas as pd
-
-        rows = []
-        for values, runs in self._by_setting():
-            returns, at = self.returns[runs], self._diverged_at[runs]
-            diverged = ~np.isnan(at)
-            scored = returns[diverged | ~np.isnan(returns)]
-            row = {**values, "runs": len(returns), "diverged": int(diverged.sum())}
-            if diverged.any():
-                row["first_diverged_at_step"] = int(at[diverged].min())
-            if len(scored) < len(returns):
-                row["not_evaluated"] = len(returns) - len(scored)
-            if len(scored):
-                estimate, ranked = stats.iqm(scored), np.nan_to_num(scored, nan=-np.inf)
-                row |= {"iqm": estimate.value, "low": estimate.low, "high": estimate.high}
-                row |= {"median": np.median(ranked), "min": ranked.min(), "max": ranked.max()}
-            rows.append(row)
-        return pd.DataFrame(rows)
+        return summary.by_setting(self._by_setting(), self.returns, self._diverged_at)
 
     def best(self) -> dict[str, Any]:
         """The swept values with the highest interquartile mean return.
@@ -132,9 +123,11 @@ class Result:
         ).index[0]
         return dict(self._experiment.variants[winner].values)  # pyright: ignore[reportCallIssue, reportArgumentType]
 
-    def policy(self, run: int = 0) -> Policy:
-        """The policy that one run learned."""
-        return self.agent(run).policy(self.task(run), self._acting_state(run))
+    def policy(self, run: int = 0, *, best: bool = False) -> Policy:
+        """The policy that one run ended with, or the `best` at any of its `evaluations`."""
+        outcome, position = self._find(run)
+        state = (outcome.best() if best else outcome).acting_state(position)
+        return self.agent(run).policy(self.task(run), state)
 
     def agent(self, run: int = 0) -> Agent:
         """The agent of one run, with its swept settings."""
@@ -157,9 +150,10 @@ class Result:
         episodes, rows = checked("episodes", episodes, "int", POSITIVE), []
         for run in sorted(run for outcome in self._outcomes for run in outcome.runs):
             values, (_, agent, task) = self._experiment.label(run), self._experiment.variant(run)
-            state = self._acting_state(run)
+            outcome, position = self._find(run)
+            state = outcome.acting_state(position)
             with simulating(task) as task:
-                means = _evaluate(agent, task, self._key(run), state, episodes=episodes)
+                means = _evaluate(agent, task, self._key(run), state, loop.FINAL, episodes)
                 means = jax.device_get(means)
             scores = {name: np.nan if self.diverged[run] else float(x) for name, x in means.items()}
             rows.append({"run": run, "seed": self._experiment.seed(run), **values, **scores})
@@ -185,24 +179,10 @@ class Result:
         return labelled
 
     def __repr__(self) -> str:
-        table, note = self._shown()
-        text = table.to_string(index=False, float_format="{:.4g}".format)
-        return f"{self._title()}\n{text}\n{note}".rstrip()
+        return summary.as_text(self._title(), self.summary())
 
     def _repr_html_(self) -> str:
-        import html
-
-        table, note = self._shown()
-        text = table.to_html(index=False, float_format="{:.4g}".format)
-        return f"<p>{html.escape(self._title())}</p>{text}" + f"<p>{note}</p>" * bool(note)
-
-    def _shown(self) -> tuple["pd.DataFrame", str]:
-        """The summary, with a note in place of intervals that are missing."""
-        table = self.summary()
-        if "iqm" not in table or len(self._experiment.seeds) >= stats.FEWEST_RUNS:
-            return table, ""
-        note = f"Too few seeds for an interval: it takes {stats.FEWEST_RUNS}."
-        return table.drop(columns=["low", "high"]), note
+        return summary.as_html(self._title(), self.summary())
 
     def _title(self) -> str:
         agent, task = type(self._experiment.agent).__name__, self._experiment.task.name
@@ -236,10 +216,6 @@ class Result:
                 return outcome, outcome.runs.index(run)
         raise InputError(f"Run {run} had not begun when the experiment stopped.")
 
-    def _acting_state(self, run: int) -> State:
-        outcome, position = self._find(run)
-        return outcome.acting_state(position)
-
     def _number(self, run: int) -> int:
         size = self._experiment.size
         if not -size <= run < size:
@@ -248,3 +224,9 @@ class Result:
 
     def _key(self, run: int) -> jax.Array:
         return jax.random.key(np.uint32(self._experiment.seed(run)), impl="threefry2x32")
+
+
+def _in_order(tables: list["pd.DataFrame"]) -> "pd.DataFrame":
+    import pandas as pd
+
+    return pd.concat(tables).sort_values(["run", "step"]).reset_index(drop=True)

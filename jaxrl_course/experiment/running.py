@@ -77,6 +77,7 @@ def run(
     *,
     sweep: Mapping[str, Iterable[Any]] | Iterable[Mapping[str, Any]] | None = None,
     directory: Directory | None = None,
+    evaluations: int = 0,
     eval_episodes: int = 128,
     log_points: int = 100,
     checkpoint_seconds: float = 60.0,
@@ -94,10 +95,13 @@ def run(
         sweep: Lists of values by setting of the agent or task. Every combination is trained.
             Or a list of dictionaries of settings, and just those are trained.
         directory: A run folder to write, or to resume if it holds this same experiment.
-        eval_episodes: Deterministic episodes for each final policy; 0 skips the evaluation.
+        evaluations: How often to score the policies during training, at even intervals. The
+            best of each run is kept.
+        eval_episodes: Deterministic episodes in each evaluation; 0 skips even the final one.
         log_points: The most rows that a run's learning curve has.
         checkpoint_seconds: Time between checkpoints, with a `directory`.
-        callback: Called between chunks of training with the new rows of `Result.curves`.
+        callback: Called between chunks of training with a `Progress`: the new rows of
+            `Result.curves`, and ways to read the policies and to stop.
         progress: Show the devices and a progress bar on standard error.
         memory_limit: Bytes that training may use, on each accelerator or on all of a CPU.
             By default, what is free.
@@ -105,7 +109,9 @@ def run(
     Ctrl-C, or an exception from `callback`, stops it after the runs are kept and, with a
     `directory`, saved. The exception's `result` is the partial `Result`.
     """
-    experiment = Experiment.of(agent, task, steps, seeds, sweep, eval_episodes, log_points)
+    experiment = Experiment.of(
+        agent, task, steps, seeds, sweep, eval_episodes, log_points, evaluations
+    )
     checkpoint_seconds = checked("checkpoint_seconds", checkpoint_seconds, "float", NON_NEGATIVE)
     memory_limit = checked("memory_limit", memory_limit, "int | None", POSITIVE)
     if isinstance(experiment.task, HostTask) and jax.process_count() > 1:
@@ -150,6 +156,7 @@ def resume(
         stored.seeds,
         sweep=stored.sweep,
         directory=directory,
+        evaluations=stored.evaluations,
         eval_episodes=stored.eval_episodes,
         log_points=stored.log_points,
         **options,

@@ -75,6 +75,18 @@ def unflatten(arrays: Mapping[str, np.ndarray], template: Tree) -> Tree:
     return tree
 
 
+def overlay(arrays: Mapping[str, Any], tree: Tree) -> Tree:
+    """`tree`, with these of its arrays replaced."""
+
+    def replace(path: tuple[Any, ...], old: Any) -> Any:
+        if _name(path) not in arrays:
+            return old
+        new = arrays[_name(path)]
+        return jax.random.wrap_key_data(new) if _is_key(old) else new
+
+    return jax.tree.map_with_path(replace, tree)
+
+
 def _misfit(problem: str) -> InputError:
     return InputError(f"The checkpoint does not fit this agent, network and task: {problem}.")
 

@@ -20,9 +20,19 @@ from jaxrl_course.storage.checkpoint import Arrays
 from jaxrl_course.storage.provenance import git_commit, versions
 
 MANIFEST, INPUTS, CHECKPOINTS = "manifest.json", "inputs.npz", "checkpoints"
-RUNS, METRICS = "runs.csv", "metrics.csv"
+RUNS, METRICS, EVALUATIONS = "runs.csv", "metrics.csv", "evaluations.csv"
 _VERSION = "format_version"
-IDENTITY = ("agent", "task", "steps", "seeds", "sweep", "eval_episodes", "log_points")
+IDENTITY = (
+    "agent",
+    "task",
+    "steps",
+    "seeds",
+    "sweep",
+    "eval_episodes",
+    "log_points",
+    "evaluations",
+)
+_SINCE_VERSION_2 = {"evaluations": 0}
 
 
 class Folder:
@@ -50,6 +60,7 @@ class Folder:
         except (ValueError, KeyError, TypeError) as error:
             raise InputError(f"{file} is damaged, or is not a run's manifest: {error}.") from error
         self._check_version(version)
+        manifest |= {name: x for name, x in _SINCE_VERSION_2.items() if name not in manifest}
         if missing := [name for name in (*IDENTITY, "waves") if name not in manifest]:
             raise InputError(f"{file} is damaged: it has no {', '.join(missing)}.")
         self.manifest = migrations.upgrade_description(manifest)
@@ -97,7 +108,8 @@ class Folder:
     def create(
         self, identity: dict[str, Any], arrays: Arrays, waves: Any, library: str | None = None
     ) -> None:
-        for name in (CHECKPOINTS, INPUTS, RUNS, METRICS):
+        tables = (RUNS, METRICS, EVALUATIONS) if identity["evaluations"] else (RUNS, METRICS)
+        for name in (CHECKPOINTS, INPUTS, *tables):
             if (self.path / name).exists():
                 raise InputError(
                     f"{self.path} has {name} but no {MANIFEST}. Choose another directory."

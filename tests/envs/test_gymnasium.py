@@ -329,3 +329,11 @@ def test_an_accelerator_takes_the_same_steps(monkeypatch):
 def test_bad_input_is_named(call, words):
     with pytest.raises(ValueError, match=words):
         call()
+
+
+def test_evaluations_leave_the_episodes_in_progress_alone():
+    task = rl.make("gymnasium/CartPole-v1")
+    plain, watched = (quiet(TINY, task, 640, eval_episodes=4, evaluations=n) for n in (0, 4))
+    assert plain.curves.equals(watched.curves)
+    assert plain.returns == watched.returns
+    assert watched.evaluations["step"].tolist() == [160, 320, 480, 640]

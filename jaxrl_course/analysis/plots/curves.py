@@ -7,7 +7,7 @@ from matplotlib.ticker import EngFormatter
 from scipy.special import stdtrit
 
 from jaxrl_course.analysis.named_results import only
-from jaxrl_course.analysis.plots.style import axes, legend, panels, plain, series
+from jaxrl_course.analysis.plots.style import Series, axes, legend, panels, plain, series
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.settings import unknown
 
@@ -28,32 +28,47 @@ def learning_curves(
 
     The `average` over runs is the median, in a band between the quartiles, or the mean, in its
     95% interval. A run that diverged is drawn until it did, and counted in the legend.
+    Evaluations during training are dots on a dashed line.
     Of more than ten lines, the five with the best final returns are named, and the rest are grey.
     """
     if average not in ("median", "mean"):
         raise InputError(f"average must be median or mean, got {average!r}.")
-    lines, ax = series(results), axes(ax)
+    lines, ax, dots = series(results), axes(ax), ""
     for drawn in lines:
-        result, runs, style = drawn
-        rows = result.curves[result.curves["run"].between(runs[0], runs[-1])]
+        result, _, style = drawn
         name = f"metric.{metric}" if metric in result.swept else metric
-        if name not in rows:
-            raise unknown("metric", metric, rows.columns)
-        died = result.runs["diverged_at_step"].to_numpy(float, na_value=float("inf"))[rows["run"]]
-        values = rows[rows["step"] < died].dropna(subset=name).groupby("step")[name]
-        if average == "median":
-            middle, low, high = values.median(), values.quantile(0.25), values.quantile(0.75)
-        else:
-            middle, half = values.mean(), stdtrit(values.count() - 1, 0.975) * values.sem()
-            low, high = middle - half, middle + half
-        (line,) = ax.plot(middle.index, middle, marker="o" if len(middle) == 1 else None, **style)
+        trained = name in result.curves
+        evaluated = name in result.evaluations and len(result.evaluations) > 0
+        if not (trained or evaluated):
+            raise unknown("metric", metric, {*result.curves, *result.evaluations} - {metric})
+        middle, low, high = _over_runs(
+            drawn, result.curves if trained else result.evaluations, name, average
+        )
+        marker = "o" if len(middle) == 1 or not trained else None
+        (line,) = ax.plot(middle.index, middle, marker=marker, **style)
         ax.fill_between(middle.index, low, high, **drawn.band(line))
+        if trained and evaluated:
+            middle, _, _ = _over_runs(drawn, result.evaluations, name, average)
+            looks = {"color": line.get_color(), "zorder": line.get_zorder(), "linewidth": 0.8}
+            ax.plot(middle.index, middle, "o--", markersize=4, **looks)
+        dots = "; dots are evaluations" if evaluated else dots
     band = "median and quartiles" if average == "median" else "mean and 95% interval"
     ax.set(xlabel="steps", ylabel=plain(metric.replace("_", " ")))
-    ax.set_title(f"{band} over runs", loc="right", fontsize="small", color="0.4")
+    ax.set_title(f"{band} over runs{dots}", loc="right", fontsize="small", color="0.4")
     ax.xaxis.set_major_formatter(EngFormatter(sep=""))
     legend(ax)
     return ax.figure
+
+
+def _over_runs(drawn: Series, table: Any, name: str, average: str) -> tuple[Any, Any, Any]:
+    """The average of a column by step, and the two edges of its band."""
+    rows = table[table["run"].between(drawn.runs[0], drawn.runs[-1])]
+    died = drawn.result.runs["diverged_at_step"].to_numpy(float, na_value=float("inf"))
+    values = rows[rows["step"] < died[rows["run"]]].dropna(subset=name).groupby("step")[name]
+    if average == "median":
+        return values.median(), values.quantile(0.25), values.quantile(0.75)
+    middle, half = values.mean(), stdtrit(values.count() - 1, 0.975) * values.sem()
+    return middle, middle - half, middle + half
 
 
 def diagnostics(result: Any) -> Figure:

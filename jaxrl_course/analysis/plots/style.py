@@ -77,5 +77,5 @@ def series(results: Any) -> list[Series]:
 
 def legend(ax: Any) -> None:
     if ax.get_legend_handles_labels()[1]:
-        crowded = len(ax.lines) > MOST_COLOURS
+        crowded = sum(line.get_linestyle() != "--" for line in ax.lines) > MOST_COLOURS
         ax.legend(frameon=crowded, fontsize="small", loc="lower right" if crowded else "best")

@@ -1,0 +1,47 @@
+"""A compiled program, bound to the seeds and settings of one wave."""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+import jax
+import numpy as np
+
+from jaxrl_course.agents.agent import State
+from jaxrl_course.experiment import loop
+from jaxrl_course.experiment.definition import Experiment
+from jaxrl_course.experiment.layout import Layout
+from jaxrl_course.experiment.program import Program
+
+
+class Trainer:
+    """Use it in a `with`, since one for simulators has those to close."""
+
+    def __init__(
+        self,
+        program: Program,
+        layout: Layout,
+        experiment: Experiment,
+        runs: Sequence[int],
+        done: int,
+    ) -> None:
+        self.program, self.layout, self.experiment = program, layout, experiment
+        self.runs, self.done, self.budget = runs, done, experiment.budget(runs[0])
+
+    def __enter__(self) -> Self:
+        self.arguments = self.layout.arguments(self.experiment, self.runs)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        del self.arguments
+
+    def begin(self, saved: loop.Run | None) -> loop.Run:
+        """The runs at iteration `done`."""
+        if saved is not None:
+            return saved
+        return jax.block_until_ready(self.program.begin(self.arguments, None))
+
+    def advance(self, run: loop.Run, start: int, stop: int) -> tuple[loop.Run, int]:
+        return self.program.advance(self.arguments, run, self.budget, start, stop)
+
+    def evaluate(self, state: State, which: int) -> dict[str, Any]:
+        return self.program.evaluate(self.arguments, state, np.int32(which))
