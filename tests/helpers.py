@@ -88,12 +88,17 @@ def interrupted(*args, **options):
     return stop.value
 
 
-def assert_identical(first, second):
-    """Bit for bit: every array of every run's state, the curves and the evaluation."""
+def assert_same_states(first, second):
+    """Bit for bit: every array of every run's state."""
     for run in range(len(first.returns)):
         ours, theirs = (checkpoint.flatten(x.state(run)) for x in (first, second))
         assert ours.keys() == theirs.keys()
         for name in ours:
             np.testing.assert_array_equal(ours[name], theirs[name], name)
+
+
+def assert_identical(first, second):
+    """Bit for bit: the states, the curves and the evaluation."""
+    assert_same_states(first, second)
     assert first.curves.equals(second.curves)
     assert first.runs.equals(second.runs)

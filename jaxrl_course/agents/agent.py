@@ -46,6 +46,7 @@ class State(NamedTuple):
     extra: Tree = None  # what only this method needs, by name
     surplus: Any = None  # steps taken beyond iterations * steps_per_iteration, where they vary
     data: Tree = None  # training data that `init` prepares, and `step` only reads
+    next_batch: Any = None  # of episodes, in an iteration that the end of the budget cut short
 
 
 BULK = ("replay", "data")  # These are large and only training needs them, so a Result has neither.
@@ -74,6 +75,8 @@ class Agent(Node):
     vectorize_runs: ClassVar[bool] = False
     # Whether its step is fixed work on its networks, of which `vmap` over runs wastes none.
     _steady: ClassVar[bool] = False
+    # Whether its step is `rollout.budget.spend`, so that its last iteration can stop part way.
+    _plays_episodes: ClassVar[bool] = False
 
     def steps_per_iteration(self, task: Task) -> int:
         """The environment steps that one call of `step` takes."""

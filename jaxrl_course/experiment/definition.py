@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import numbers
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -32,6 +33,13 @@ class Variant(NamedTuple):
     task: Task
 
 
+class Earlier(NamedTuple):
+    """What an experiment was, before it was given more steps or seeds."""
+
+    steps: int
+    seeds: int  # how many of today's, from the first
+
+
 @dataclasses.dataclass(frozen=True)
 class Experiment:
     """Everything that decides the results. Runs are numbered by variant, then by seed."""
@@ -44,6 +52,7 @@ class Experiment:
     eval_episodes: int
     log_points: int
     evaluations: int = 0
+    earlier: tuple[Earlier, ...] = ()
 
     @staticmethod
     def of(
@@ -133,18 +142,44 @@ class Experiment:
         _, agent, task = self.variant(run)
         return agent.steps_per_iteration(task)
 
-    def budget(self, run: int) -> Budget:
-        return Budget.of(self.steps, self.steps_per_iteration(run), self.log_points)
+    def budget(self, run: int, steps: int | None = None) -> Budget:
+        """Today's, or the one from when the experiment had fewer `steps`.
+
+        Each window of the log is a whole number of the earlier ones, so that they can be merged.
+        """
+        steps, window = steps or self.steps, 1
+        sizes = self.steps_per_iteration(run), self.log_points
+        for length in (*(x.steps for x in self.earlier if x.steps < steps), steps):
+            needed = Budget.of(length, *sizes).window
+            window = needed + -needed % window
+        return Budget.of(steps, *sizes)._replace(window=window)
+
+    def grown(self, steps: Any, seeds: Any) -> "Experiment":
+        """With these steps in all, and with more seeds: a count in all, or the seeds to have."""
+        steps = self.steps if steps is None else checked("steps", steps, "int", POSITIVE)
+        if steps < self.steps:
+            raise InputError(
+                f"steps is the new total, so it must be at least {self.steps:,}, got {steps:,}."
+            )
+        added = [] if seeds is None else _seeds_to_add(seeds, self.seeds)
+        if steps == self.steps and not added:
+            return self
+        earlier = (*self.earlier, Earlier(self.steps, len(self.seeds)))
+        seeds = _seeds([*self.seeds, *added])
+        return dataclasses.replace(self, steps=steps, seeds=seeds, earlier=earlier)
 
     @functools.cached_property
     def groups(self) -> list[list[int]]:
-        """The runs, in groups that can share one compiled program."""
+        """The runs, in groups that can share one compiled program. Seeds added later are apart."""
+        ends = sorted({0, *(x.seeds for x in self.earlier), len(self.seeds)})
         groups: dict[Any, list[int]] = {}
         for number, (_, agent, task) in enumerate(self.variants):
             leaves, structure = jax.tree.flatten((agent, task))
             tables = tuple(np.asarray(x).tobytes() for x in leaves if np.ndim(x) and self.sweep)
             first = number * len(self.seeds)
-            groups.setdefault((structure, tables), []).extend(range(first, first + len(self.seeds)))
+            for begin, end in itertools.pairwise(ends):
+                group = groups.setdefault((structure, tables, begin), [])
+                group.extend(range(first + begin, first + end))
         return list(groups.values())
 
     def check(self) -> None:
@@ -180,7 +215,7 @@ class Experiment:
 
 
 def _seeds(seeds: Any) -> Sequence[int]:
-    if isinstance(seeds, numbers.Number | str) or not isinstance(seeds, Iterable):
+    if _is_count(seeds):
         count = Rule(lambda count: 0 < count <= 2**32, "between 1 and 2**32")
         return range(checked("seeds", seeds, "int", count))
     if isinstance(seeds, range) and seeds and SEED.holds(seeds[0]) and SEED.holds(seeds[-1]):
@@ -189,3 +224,19 @@ def _seeds(seeds: Any) -> Sequence[int]:
     if not listed or len(set(listed)) < len(listed):
         raise InputError("seeds must be a count, or a list of different seeds that is not empty.")
     return listed
+
+
+def _seeds_to_add(wanted: Any, held: Sequence[int]) -> list[int]:
+    """A count goes on from the largest seed."""
+    seeds, known = _seeds(wanted), set(held)
+    if not _is_count(wanted):
+        return [seed for seed in seeds if seed not in known]
+    if len(seeds) < len(held):
+        raise InputError(
+            f"seeds is the new total, so it must be at least {len(held)}, got {len(seeds)}."
+        )
+    return list(range(max(held) + 1, max(held) + 1 + len(seeds) - len(held)))
+
+
+def _is_count(seeds: Any) -> bool:
+    return isinstance(seeds, numbers.Number | str) or not isinstance(seeds, Iterable)

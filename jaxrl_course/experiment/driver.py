@@ -16,6 +16,7 @@ from jaxrl_course.envs.host.task import HostTask
 from jaxrl_course.experiment import loop, memory
 from jaxrl_course.experiment.chunks import Chunks, Wave
 from jaxrl_course.experiment.definition import Experiment
+from jaxrl_course.experiment.extending import where_to_go_on
 from jaxrl_course.experiment.hosting import Hosted
 from jaxrl_course.experiment.judge import Judge
 from jaxrl_course.experiment.keeper import Keeper
@@ -115,8 +116,9 @@ class Driver:
         self.reporter.move_to(runs, done)
         if saved:
             self.keeper.outcomes[number] = saved[0]
-        if done == experiment.budget(runs[0]).iterations:
-            return True
+            if saved[0].finished:
+                return True
+            saved = where_to_go_on(saved[0]), saved[1]
         if agree(self.stop.requested)[0]:
             return False
         if len(runs) > self.most[group]:

@@ -7,13 +7,14 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import jax
+import numpy as np
 
 from jaxrl_course.agents.agent import bulk_of, without_bulk
 from jaxrl_course.backends.hosts import to_host
 from jaxrl_course.experiment import loop
 from jaxrl_course.experiment.definition import Experiment
 from jaxrl_course.experiment.judge import Judge
-from jaxrl_course.experiment.outcome import Outcome, log_arrays
+from jaxrl_course.experiment.outcome import BUDGET, Outcome, log_arrays
 from jaxrl_course.experiment.result import Result
 from jaxrl_course.storage import checkpoint
 from jaxrl_course.storage.folder import EVALUATIONS, METRICS, RUNS, Folder
@@ -88,6 +89,7 @@ class Keeper:
         self.wait()
         runs, arrays = judge.runs, checkpoint.flatten({"state": without_bulk(run.state)})
         arrays = to_host(arrays, len(runs)) | log_arrays(to_host(run.log, len(runs)))
+        arrays[BUDGET] = np.full(len(runs), self.experiment.steps, np.int64)
         return Outcome(self.experiment, runs, done, arrays | judge.arrays)
 
     def _save(self, folder: Folder, wave: int, outcome: Outcome, replay: checkpoint.Arrays) -> None:

@@ -113,6 +113,8 @@ def _iterate(
 def initial_state(agent: Agent, task: Task, key: Key) -> State:
     with fast_paths():
         state = agent.init(task_of_run(task, key), jax.random.fold_in(key, _INIT))
+    if agent._plays_episodes:
+        state = state._replace(next_batch=np.int32(0))
     state = jax.tree.map(jnp.asarray, state)
     return cast_like(state, state)
 

@@ -19,6 +19,7 @@ from jaxrl_course.storage import checkpoint
 from jaxrl_course.storage.checkpoint import Arrays
 
 LOG_MEAN, LOG_COUNT, EVALUATION = "log.mean.", "log.count.", "evaluation."
+BUDGET = "budget_steps"  # the experiment's steps when this was reached
 # Evaluations during training have a column each.
 EVALUATED_AT, SCORES = "evaluations.iteration", "evaluations.mean."
 # Under BEST are also the best policy's "state." and its EVALUATION.
@@ -71,7 +72,21 @@ class Outcome:
 
     @property
     def finished(self) -> bool:
-        return self.iteration == self.experiment.budget(self.runs[0]).iterations
+        ended = self.iteration == self.experiment.budget(self.runs[0]).iterations
+        return ended and not self.cut_short
+
+    @property
+    def budget_steps(self) -> int:
+        """Format 1 does not say, and was written before any extension."""
+        first = (*self.experiment.earlier, self.experiment)[0].steps
+        return int(self.arrays.get(BUDGET, [first])[0])
+
+    @property
+    def cut_short(self) -> bool:
+        """Whether an earlier, smaller budget may have ended part way through the last iteration."""
+        experiment, steps = self.experiment, self.budget_steps
+        extended = experiment.agent._plays_episodes and steps < experiment.steps
+        return extended and self.iteration == experiment.budget(self.runs[0], steps).iterations
 
     @property
     def steps(self) -> np.ndarray:

@@ -1,35 +1,25 @@
 """The ways in: `train` is pure; `run`, `resume` and `load` work on the host."""
 
-import contextlib
 import os
-import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float
 
 from jaxrl_course.agents.agent import Agent, State
 from jaxrl_course.backends.hardware import Hardware
 from jaxrl_course.backends.strategy import for_any_device
 from jaxrl_course.core.errors import InputError
-from jaxrl_course.core.settings import NON_NEGATIVE, POSITIVE, checked
 from jaxrl_course.core.types import Key
-from jaxrl_course.envs.check import check_indices
 from jaxrl_course.envs.host.task import HostTask
-from jaxrl_course.envs.wrappers import unwrapped
-from jaxrl_course.experiment import loop, memory
+from jaxrl_course.experiment import loop
 from jaxrl_course.experiment.definition import Experiment
-from jaxrl_course.experiment.driver import Driver
-from jaxrl_course.experiment.layout import spreads_lanes
-from jaxrl_course.experiment.outcome import LOG_MEAN
+from jaxrl_course.experiment.launch import carry_out
 from jaxrl_course.experiment.result import Result
-from jaxrl_course.experiment.stored import as_it_began, claim, stored_experiment, stored_outcome
+from jaxrl_course.experiment.stored import stored_experiment, stored_outcome
 from jaxrl_course.experiment.strides import Pace
 from jaxrl_course.networks.policy import typed_key
-from jaxrl_course.rollout.lanes import NO_VALID_ACTION
 from jaxrl_course.storage.folder import Folder
 
 Directory = str | os.PathLike[str]
@@ -112,55 +102,37 @@ def run(
     experiment = Experiment.of(
         agent, task, steps, seeds, sweep, eval_episodes, log_points, evaluations
     )
-    checkpoint_seconds = checked("checkpoint_seconds", checkpoint_seconds, "float", NON_NEGATIVE)
-    memory_limit = checked("memory_limit", memory_limit, "int | None", POSITIVE)
-    if isinstance(experiment.task, HostTask) and jax.process_count() > 1:
-        raise InputError(f"{experiment.task.name} runs on one host, and this job has several.")
-    folder = None if directory is None else Folder(directory)
-    memory.check_count(experiment)
-    experiment = experiment if folder is None else as_it_began(folder, experiment)
-    experiment.check()
-    room, waves = memory.Room.find(memory_limit, saves=folder is not None), []
-    for runs in memory.plan(experiment, room):
-        alone = 2 * len(runs) <= jax.device_count() and spreads_lanes(experiment, runs[0])
-        waves += [[run] for run in runs] if alone else [runs]
-    for runs in experiment.groups:
-        check_indices(experiment.variant(runs[0]).task)
-    with claim(folder, experiment, waves) if folder else contextlib.nullcontext():
-        waves = folder.manifest["waves"] if folder else waves
-        driver = Driver(experiment, waves, room, folder, checkpoint_seconds, callback, progress)
-        result = driver.run()
-    _warn_of_faults(result)
-    return result
+    return carry_out(
+        experiment,
+        None if directory is None else Folder(directory),
+        checkpoint_seconds=checkpoint_seconds,
+        callback=callback,
+        progress=progress,
+        memory_limit=memory_limit,
+    )
 
 
 def resume(
     directory: Directory,
     *,
+    steps: int | None = None,
+    seeds: int | Iterable[int] | None = None,
     agent: Any = None,
     task: Any = None,
     network: Any = None,
     optimizer: Any = None,
     **options: Any,
 ) -> Result:
-    """Finish the experiment in a run folder.
+    """Finish the experiment in a run folder, or take it further.
+
+    `steps` is a new total for each run. Schedules are stretched over it, so a step size that had
+    fallen to 0 rises again. `seeds` is a new count in all, or the seeds to add.
 
     `agent`, `task`, `network` and `optimizer` are as for `load`. `options` are those of `run` that
     cannot change the results: `checkpoint_seconds`, `callback`, `progress` and `memory_limit`.
     """
     stored = stored_experiment(Folder(directory), agent, task, network, optimizer)
-    return run(
-        stored.agent,
-        stored.task,
-        stored.steps,
-        stored.seeds,
-        sweep=stored.sweep,
-        directory=directory,
-        evaluations=stored.evaluations,
-        eval_episodes=stored.eval_episodes,
-        log_points=stored.log_points,
-        **options,
-    )
+    return carry_out(stored.grown(steps, seeds), Folder(directory), **options)
 
 
 def load(
@@ -187,19 +159,3 @@ def load(
         )
     times = (folder.manifest.get(name, 0.0) for name in ("compile_seconds", "train_seconds"))
     return Result(experiment, outcomes, folder.manifest.get("backend", "unknown"), *times)
-
-
-def _warn_of_faults(result: Result) -> None:
-    if count := int(result.diverged.sum()):
-        message = (
-            f"{count} of {len(result.diverged)} runs diverged; `result.runs` says at which step."
-        )
-        warnings.warn(message, stacklevel=3)
-    if unwrapped(result._experiment.task)._has_dead_ends:
-        return
-    if any(np.any(o.arrays.get(LOG_MEAN + NO_VALID_ACTION, 0) > 0) for o in result._outcomes):
-        warnings.warn(
-            "The task showed states whose action_mask allows no action, and an arbitrary one was "
-            f"taken. The metric {NO_VALID_ACTION} counts them in each episode.",
-            stacklevel=3,
-        )

@@ -12,13 +12,16 @@ from jaxrl_course.agents.optimizers import NotPassedIn, Optimizer
 from jaxrl_course.catalog import registry
 from jaxrl_course.catalog.presets import earlier_presets
 from jaxrl_course.core.errors import InputError
-from jaxrl_course.experiment.definition import Experiment
+from jaxrl_course.experiment.definition import Earlier, Experiment
 from jaxrl_course.experiment.describe import NotStored, describe, differences, rebuild
+from jaxrl_course.experiment.extending import with_todays_windows
 from jaxrl_course.experiment.outcome import Outcome
 from jaxrl_course.storage import checkpoint, migrations, npz
 from jaxrl_course.storage.checkpoint import Arrays
 from jaxrl_course.storage.folder import IDENTITY, INPUTS, MANIFEST, Folder
 from jaxrl_course.storage.provenance import distribution_of
+
+_TO_GROW = ", or give this one more steps or seeds with rl.resume or `jaxrl resume`"
 
 
 def stored_experiment(
@@ -34,6 +37,7 @@ def stored_experiment(
         arrays = npz.read(folder.path / INPUTS, "the inputs of a run")
     try:
         found = Experiment.of(*(rebuild(manifest[name], arrays, objects) for name in IDENTITY))
+        found = dataclasses.replace(found, earlier=_earlier(folder))
     except NotStored as error:
         raise _not_stored(folder, error.args[0], given) from None
     except (KeyError, TypeError) as error:
@@ -41,6 +45,10 @@ def stored_experiment(
     for optimizer in optimizers:
         _check_trained_with(folder, found, optimizer)
     return found
+
+
+def _earlier(folder: Folder) -> tuple[Earlier, ...]:
+    return tuple(Earlier(**x) for x in folder.manifest["earlier"])
 
 
 def _check_trained_with(folder: Folder, experiment: Experiment, optimizer: Optimizer) -> None:
@@ -80,46 +88,76 @@ def stored_outcome(
     if isinstance(Optimizer.of(agent).given, NotPassedIn):
         left_out = replay | checkpoint.under("state.optimizer", arrays)
     rest = {name: x for name, x in arrays.items() if name not in left_out}
-    outcome = Outcome(experiment, runs, iteration, rest)
+    outcome = with_todays_windows(Outcome(experiment, runs, iteration, rest))
     if '"user_class"' in json.dumps([folder.manifest[k] for k in ("agent", "task", "sweep")]):
         outcome.acting_state(0)  # Raises if the user's code has changed under the same name.
     return outcome, replay
 
 
 def as_it_began(folder: Folder, experiment: Experiment) -> Experiment:
-    """`experiment`, but with the earlier form of its preset if the folder holds that."""
+    """`experiment` with the folder's history, and the earlier form of its preset if it has that."""
     if not folder.begun:
         return experiment
+    if (folder.read()["steps"], folder.manifest["seeds"]) == (
+        experiment.steps,
+        [*experiment.seeds],
+    ):
+        experiment = dataclasses.replace(experiment, earlier=_earlier(folder))
     for agent, steps in earlier_presets(experiment.agent, experiment.task, experiment.steps):
         stored = {name: folder.read()[name] for name in ("agent", "steps")}
         if not any(differences(stored, {"agent": describe(agent, {}), "steps": steps})):
             given = {"agent": describe(experiment.agent, {}), "steps": experiment.steps}
             changes = "; ".join(differences(stored, given))
             message = f"{folder.path} began with an earlier preset, and keeps it: {changes}."
-            warnings.warn(message, stacklevel=3)
+            warnings.warn(message, stacklevel=4)
             return dataclasses.replace(experiment, agent=agent, steps=steps)
     return experiment
 
 
 @contextlib.contextmanager
 def claim(folder: Folder, experiment: Experiment, waves: Sequence[Sequence[int]]) -> Iterator[None]:
-    """Lock the folder, and start `experiment` in it or confirm that it holds the same one."""
+    """Lock the folder, and start `experiment` in it or confirm that it holds the same one.
+
+    If `experiment` has grown out of the folder's, the folder grows to match.
+    """
     with folder.locked():
-        arrays: Arrays = {}
-        parts = {name: getattr(experiment, name) for name in IDENTITY}
-        parts["sweep"] = _marked_sweep(experiment)
-        identity = {name: describe(part, arrays) for name, part in parts.items()}
         if folder.begun:
-            _confirm(folder, identity)
+            if len(experiment.earlier) > len(folder.read()["earlier"]):
+                _grow(folder, experiment, waves)
+            else:
+                _confirm(folder, _identity(experiment, {}))
             _split_mixed_waves(folder, experiment)
             yield
             return
+        arrays: Arrays = {}
+        identity = _identity(experiment, arrays)
         folder.create(identity, arrays, waves, distribution_of(experiment.task))
         try:
             yield
         except InputError:  # Found while compiling. The mended call must be able to use the folder.
             folder.remove_if_untrained()
             raise
+
+
+def _identity(experiment: Experiment, arrays: Arrays) -> dict[str, Any]:
+    parts = {name: getattr(experiment, name) for name in IDENTITY}
+    parts["sweep"] = _marked_sweep(experiment)
+    return {name: describe(part, arrays) for name, part in parts.items()}
+
+
+def _grow(folder: Folder, experiment: Experiment, planned: Sequence[Sequence[int]]) -> None:
+    """Give the folder the experiment's steps and seeds. Old runs keep their waves."""
+    (steps, old), new = experiment.earlier[-1], len(experiment.seeds)
+    before = dataclasses.replace(experiment, steps=steps, seeds=experiment.seeds[:old])
+    _confirm(folder, _identity(before, {}))
+    waves = [[run // old * new + run % old for run in runs] for runs in folder.manifest["waves"]]
+    folder.redefine(
+        status="running",
+        steps=experiment.steps,
+        seeds=list(experiment.seeds),
+        earlier=[x._asdict() for x in experiment.earlier],
+        waves=waves + [list(runs) for runs in planned if runs[0] % new >= old],
+    )
 
 
 def _marked_sweep(experiment: Experiment) -> Any:
@@ -136,9 +174,10 @@ def _confirm(folder: Folder, identity: dict[str, Any]) -> None:
     if not found and grids and list(grids[0]) != list(grids[1]):
         found = ["sweep lists its settings in another order"]
     if found:
+        can_grow = all(phrase.startswith(("steps ", "seeds ")) for phrase in found)
         raise InputError(
             f"{folder.path} holds a different experiment: {'; '.join(found)}. "
-            "Choose another directory."
+            + f"Choose another directory{_TO_GROW * can_grow}."
         )
 
 

@@ -21,6 +21,7 @@ def spend(
     """Call `learn` on new batches of episodes until this iteration's `quota` of steps is taken.
 
     `state.surplus` carries the overshoot forward, so a run exceeds its steps by under one batch.
+    The last iteration stops at the budget. If the run is extended, it goes on from `next_batch`.
     """
 
     @jax.jit(inline=True)
@@ -37,4 +38,8 @@ def spend(
     enough = jnp.where(clock.iteration == clock.iterations - 1, -clock.padding, 0)
     state, zero = state._replace(surplus=state.surplus - quota), jnp.zeros((), jnp.int32)
     totals = jax.tree.map(jnp.zeros_like, once.eval_shape(state, zero)[1])
-    return jax.lax.while_loop(lambda c: c[0].surplus < enough, repeat, (state, totals, zero))[:2]
+    first = (state, totals, zero if state.next_batch is None else state.next_batch)
+    state, totals, batch = jax.lax.while_loop(lambda c: c[0].surplus < enough, repeat, first)
+    if state.next_batch is not None:
+        state = state._replace(next_batch=jnp.where(state.surplus < 0, batch, 0))
+    return state, totals

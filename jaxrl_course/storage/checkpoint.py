@@ -128,10 +128,14 @@ def iterations(series: Path) -> list[int]:
     return sorted((int(name) for name in names if name.isdecimal()), reverse=True)
 
 
-def save(series: Path, iteration: int, parts: Mapping[str, Arrays]) -> None:
-    """Add a checkpoint, then drop the oldest. A failure leaves the earlier ones whole."""
-    pending = series.absolute() / "pending"
-    shutil.rmtree(pending, ignore_errors=True)
+def save(series: Path, iteration: int, parts: Mapping[str, Arrays], again: bool = False) -> None:
+    """Add a checkpoint, then drop the oldest. A failure leaves the earlier ones whole.
+
+    With `again` it replaces a whole one of this iteration. Any other in the way was damaged.
+    """
+    pending, replaced = series.absolute() / "pending", series / "replaced"
+    for left_by_a_kill in (pending, replaced):
+        shutil.rmtree(left_by_a_kill, ignore_errors=True)
     try:
         pending.mkdir(parents=True)
         for part, arrays in parts.items():
@@ -142,9 +146,12 @@ def save(series: Path, iteration: int, parts: Mapping[str, Arrays]) -> None:
             f"Could not write a checkpoint in {series}: {_reason(error)}. Earlier checkpoints are "
             "whole; free some space or make the folder writable, then resume."
         ) from error
+    if again:
+        os.rename(series / str(iteration), replaced)
     for skipped in (i for i in iterations(series) if i >= iteration):
         os.rename(series / str(skipped), series / f"damaged-{skipped}-{time.time_ns()}")
     os.rename(pending, series / str(iteration))
+    shutil.rmtree(replaced, ignore_errors=True)
     for old in iterations(series)[KEPT:]:
         shutil.rmtree(series / str(old))
 

@@ -32,7 +32,7 @@ IDENTITY = (
     "log_points",
     "evaluations",
 )
-_SINCE_VERSION_2 = {"evaluations": 0}
+_SINCE_VERSION_2 = {"evaluations": 0, "earlier": []}
 
 
 class Folder:
@@ -42,6 +42,7 @@ class Folder:
         self.path = files.local_folder(path)
         self.manifest: dict[str, Any] = {}
         self.writes = jax.process_index() == 0
+        self.restored: dict[int, int] = {}  # each wave's iteration, as last read
 
     @property
     def begun(self) -> bool:
@@ -78,7 +79,8 @@ class Folder:
         """Add a checkpoint. Each has its own version, since a resumed folder holds older ones."""
         if self.writes:
             run = run | {_VERSION: np.array([migrations.FORMAT_VERSION], np.int32)}
-            checkpoint.save(self.series(wave), iteration, {"run": run, "replay": replay})
+            again = self.restored.get(wave) == iteration
+            checkpoint.save(self.series(wave), iteration, {"run": run, "replay": replay}, again)
 
     def restore(self, wave: int, with_replay: bool) -> tuple[int, Arrays, int] | None:
         """A wave's newest whole checkpoint: its iteration, its arrays and its format version."""
@@ -86,6 +88,7 @@ class Folder:
         if saved is None:
             return None
         iteration, parts = saved
+        self.restored[wave] = iteration
         arrays = parts["run"] | parts.get("replay", {})
         version = int(arrays.pop(_VERSION, [1])[0])
         self._check_version(version)
@@ -124,6 +127,7 @@ class Folder:
             "versions": versions(library),
             "git_commit": git_commit(),
             **identity,
+            "earlier": [],
             "waves": waves,
         }
         if self.writes:
@@ -169,9 +173,13 @@ class Folder:
         self._list_parts(wave, parts)
 
     def _list_parts(self, wave: int, parts: list[list[int]]) -> None:
-        """The first takes the wave's number. A manifest that cannot be written is an error here."""
+        """The first takes the wave's number."""
         waves = self.manifest["waves"]
-        self.manifest["waves"] = [*waves[:wave], parts[0], *waves[wave + 1 :], *parts[1:]]
+        self.redefine(waves=[*waves[:wave], parts[0], *waves[wave + 1 :], *parts[1:]])
+
+    def redefine(self, **fields: Any) -> None:
+        """Change what checkpoints depend on. A manifest that cannot be written is an error here."""
+        self.manifest |= fields
         if self.writes:
             with self._explained():
                 self._write_manifest()

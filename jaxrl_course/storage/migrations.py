@@ -61,6 +61,13 @@ def _give_the_penalty_its_own_scaler(arrays: Arrays, agent: Node, task: Task) ->
     return {k.replace("reward_scaler", "extra.penalized_scaler"): x for k, x in scaler.items()}
 
 
+def _number_the_next_batch(arrays: Arrays, agent: Node, task: Task) -> Arrays:
+    """Format 1 did not note where a last iteration stopped. Go on from one that was not reached."""
+    if not getattr(agent, "_plays_episodes", False) or "state.surplus" not in arrays:
+        return {}
+    return {"state.next_batch": np.where(arrays["state.surplus"] < 0, 2**30, 0).astype(np.int32)}
+
+
 def _kinds(agent: Node) -> set[str]:
     return {cls.__name__ for cls in type(agent).__mro__}
 
@@ -89,6 +96,7 @@ MIGRATIONS: dict[int, Migration] = {
             _scale_partly_bounded_actions,
             _give_the_cost_its_own_scaler,
             _give_the_penalty_its_own_scaler,
+            _number_the_next_batch,
         ],
     ),
 }

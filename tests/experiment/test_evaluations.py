@@ -5,14 +5,13 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import Counter, assert_identical, interrupted, quiet
+from helpers import Counter, assert_identical, assert_same_states, interrupted, quiet
 
 import jaxrl_course as rl
 from jaxrl_course.agents.tabular.bandits import choosing_by
 from jaxrl_course.backends.hardware import ACCELERATOR, Hardware
 from jaxrl_course.experiment import program
 from jaxrl_course.ops.exploration import EpsilonGreedy
-from jaxrl_course.storage import checkpoint
 
 AGENT = rl.PPO(hidden=(8,), num_envs=8, rollout_length=16)
 TASK = rl.make("GridWorld-v0", slip=0.2)
@@ -96,8 +95,7 @@ def test_evaluations_change_no_training_number_and_compile_nothing(as_accelerato
     assert plain.evaluations.empty
     assert plain.curves.equals(watched.curves)
     assert plain.runs.equals(watched.runs.drop(columns=["best_step", "best_return"]))
-    for name, array in checkpoint.flatten(plain.state(2)).items():
-        np.testing.assert_array_equal(array, checkpoint.flatten(watched.state(2))[name])
+    assert_same_states(plain, watched)
     # On an accelerator each waits for the end of its stride, which here is four iterations.
     ends = [8, 12, 20, 24, 30] if as_accelerator else [6, 12, 18, 24, 30]
     assert (watched.evaluations["step"] // 128).tolist() == ends * 3

@@ -1,6 +1,7 @@
 """What a release stored still opens, acts and resumes as it did. See released.py."""
 
 import json
+import shutil
 import tarfile
 
 import numpy as np
@@ -48,6 +49,16 @@ def test_a_released_folder(name, stored):
     if name == "half-bounded":  # Its first action, from -2 to 6, is now scaled inside the agent.
         outputs = outputs * np.array([4, 1, 1, 1]) + np.array([2, 0, np.log(4), 0])
     np.testing.assert_allclose(outputs, noted["outputs"], atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["monte-carlo", "q-learning"])
+def test_a_released_folder_takes_more_steps_and_seeds(name, stored, tmp_path):
+    folder = shutil.copytree(stored / name, tmp_path / name)
+    before = rl.load(folder)
+    result = rl.resume(folder, steps=5 * before.steps, seeds=3, progress=False)
+    assert result.finished
+    assert result.runs["steps"].min() >= 5 * before.steps
+    assert set(result.runs["seed"]) > set(before.runs["seed"])
 
 
 @pytest.mark.parametrize("name", NOTES["datasets"])

@@ -55,6 +55,7 @@ class GRPO(NeuralAgent):
     max_grad_norm: float | None = 1.0
 
     action_spaces: ClassVar[tuple[type, ...]] = EVERY_SPACE
+    _plays_episodes: ClassVar[bool] = True
 
     def steps_per_iteration(self, task: Task) -> int:
         return self.groups * self.group_size * task.max_steps_in_episode

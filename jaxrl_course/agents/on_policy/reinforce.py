@@ -40,6 +40,7 @@ class REINFORCE(OnlineAgent):
     normalize_rewards: bool = True
 
     action_spaces: ClassVar[tuple[type, ...]] = EVERY_SPACE
+    _plays_episodes: ClassVar[bool] = True
 
     def step(self, task: Task, state: State, key: Key, clock: Clock) -> tuple[State, Metrics]:
         def learn(state: State, key: Key) -> tuple[State, Episodes, Metrics]:

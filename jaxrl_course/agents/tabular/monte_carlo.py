@@ -1,5 +1,7 @@
 """Monte Carlo control: average the returns of whole episodes."""
 
+from typing import ClassVar
+
 import jax.numpy as jnp
 
 from jaxrl_course.agents.agent import Clock, State
@@ -18,6 +20,8 @@ class MonteCarlo(TabularAgent):
 
     first_visit: bool = setting(True, "Count a state-action pair once an episode.")
     learning_rate: float | None = setting(None, "A constant step; None averages.", FRACTION)  # pyright: ignore[reportIncompatibleVariableOverride]
+
+    _plays_episodes: ClassVar[bool] = True
 
     def steps_per_iteration(self, task: Task) -> int:
         return task.max_steps_in_episode

@@ -1,0 +1,71 @@
+"""From an experiment to its result: check it, plan its waves, claim its folder, and train."""
+
+import contextlib
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxrl_course.core.errors import InputError
+from jaxrl_course.core.settings import NON_NEGATIVE, POSITIVE, checked
+from jaxrl_course.envs.check import check_indices
+from jaxrl_course.envs.host.task import HostTask
+from jaxrl_course.envs.wrappers import unwrapped
+from jaxrl_course.experiment import memory
+from jaxrl_course.experiment.definition import Experiment
+from jaxrl_course.experiment.driver import Driver
+from jaxrl_course.experiment.layout import spreads_lanes
+from jaxrl_course.experiment.outcome import LOG_MEAN
+from jaxrl_course.experiment.result import Result
+from jaxrl_course.experiment.stored import as_it_began, claim
+from jaxrl_course.rollout.lanes import NO_VALID_ACTION
+from jaxrl_course.storage.folder import Folder
+
+
+def carry_out(
+    experiment: Experiment,
+    folder: Folder | None,
+    *,
+    checkpoint_seconds: float = 60.0,
+    callback: Callable[[Any], None] | None = None,
+    progress: bool = True,
+    memory_limit: int | None = None,
+) -> Result:
+    """The options are those of `run`."""
+    checkpoint_seconds = checked("checkpoint_seconds", checkpoint_seconds, "float", NON_NEGATIVE)
+    memory_limit = checked("memory_limit", memory_limit, "int | None", POSITIVE)
+    if isinstance(experiment.task, HostTask) and jax.process_count() > 1:
+        raise InputError(f"{experiment.task.name} runs on one host, and this job has several.")
+    memory.check_count(experiment)
+    experiment = experiment if folder is None else as_it_began(folder, experiment)
+    experiment.check()
+    room, waves = memory.Room.find(memory_limit, saves=folder is not None), []
+    for runs in memory.plan(experiment, room):
+        alone = 2 * len(runs) <= jax.device_count() and spreads_lanes(experiment, runs[0])
+        waves += [[run] for run in runs] if alone else [runs]
+    for runs in experiment.groups:
+        check_indices(experiment.variant(runs[0]).task)
+    with claim(folder, experiment, waves) if folder else contextlib.nullcontext():
+        waves = folder.manifest["waves"] if folder else waves
+        driver = Driver(experiment, waves, room, folder, checkpoint_seconds, callback, progress)
+        result = driver.run()
+    _warn_of_faults(result)
+    return result
+
+
+def _warn_of_faults(result: Result) -> None:
+    if count := int(result.diverged.sum()):
+        message = (
+            f"{count} of {len(result.diverged)} runs diverged; `result.runs` says at which step."
+        )
+        warnings.warn(message, stacklevel=4)
+    if unwrapped(result._experiment.task)._has_dead_ends:
+        return
+    if any(np.any(o.arrays.get(LOG_MEAN + NO_VALID_ACTION, 0) > 0) for o in result._outcomes):
+        warnings.warn(
+            "The task showed states whose action_mask allows no action, and an arbitrary one was "
+            f"taken. The metric {NO_VALID_ACTION} counts them in each episode.",
+            stacklevel=4,
+        )
