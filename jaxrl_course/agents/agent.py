@@ -77,6 +77,8 @@ class Agent(Node):
     _steady: ClassVar[bool] = False
     # Whether its step is `rollout.budget.spend`, so that its last iteration can stop part way.
     _plays_episodes: ClassVar[bool] = False
+    # What `init` copies within the state, by path, so that `start_from` can copy it too.
+    _copies: ClassVar[dict[str, str]] = {"target": "params"}
 
     def steps_per_iteration(self, task: Task) -> int:
         """The environment steps that one call of `step` takes."""

@@ -1,12 +1,20 @@
 """Which parts of an agent's state its policy is made of."""
 
+from typing import Any, NamedTuple
+
 import jax
 
 from jaxrl_course.agents.agent import Agent, State, without_bulk
+from jaxrl_course.agents.off_policy.action_values import ActionValues
 from jaxrl_course.core.types import Tree
+from jaxrl_course.envs.spaces import Indices
 from jaxrl_course.envs.task import Task
 from jaxrl_course.experiment import loop
 from jaxrl_course.experiment.sizes import state_shapes
+from jaxrl_course.networks.modules import Torso
+from jaxrl_course.networks.network import Neural
+from jaxrl_course.networks.policy import Policy
+from jaxrl_course.storage import checkpoint
 
 
 def acting_fields(agent: Agent, task: Task) -> list[str]:
@@ -24,3 +32,52 @@ def acting_fields(agent: Agent, task: Task) -> list[str]:
         for name, flags in is_read._asdict().items()
         if name in ("params", "normalizer") or any(jax.tree.leaves(flags))
     ]
+
+
+class Outline(NamedTuple):
+    """What two policies must share for one's arrays to mean the same in the other."""
+
+    form: dict[str, str]  # each as a phrase
+    paths: dict[str, str]  # from each learned array of the network to where it is kept
+
+
+def outline_of_agent(agent: Agent, task: Task) -> Outline:
+    """Its paths lead into the state. An array that `policy` computes from others has none."""
+    found = []
+
+    def trace(state: State) -> None:
+        policy = agent.policy(loop.task_of_run(task, jax.random.key(0)), state)
+        places = {id(x): path for path, x in checkpoint.flatten({"state": state}).items()}
+        paths = {name: places[id(x)] for name, x in learned(policy).items() if id(x) in places}
+        found.append(Outline(form_of(policy), paths))
+
+    jax.eval_shape(trace, without_bulk(state_shapes(agent, task)))
+    return found[0]
+
+
+def learned(policy: Policy) -> dict[str, Any]:
+    """The parameters and the normaliser, or else the table, by path."""
+    network = _inner(policy)
+    neural = isinstance(network, Neural)
+    parts = {"params": network.params, "normalizer": network.normalizer} if neural else network
+    return checkpoint.flatten(jax.tree.map(lambda x: x if hasattr(x, "size") else None, parts))
+
+
+def form_of(policy: Policy) -> dict[str, str]:
+    network, space = _inner(policy), policy.action_space
+    inputs, torso = network.inputs, network.model.torso if isinstance(network, Neural) else network
+    shapes = [x if isinstance(x, Indices) else list(x.shape) for x in inputs.spaces]
+    form = {
+        "observation": str(inputs.structure.unflatten(shapes)),
+        "action": str(space) if isinstance(space, Indices) else f"{space.outputs} numbers",
+        "distribution": type(policy.head).__name__,
+        "network": type(torso).__name__,
+    }
+    if isinstance(torso, Torso):
+        form |= {name: str(getattr(torso, name)) for name in ("hidden", "activation", "recurrent")}
+    return form
+
+
+def _inner(policy: Policy) -> Any:
+    network = policy.network
+    return network.atoms if isinstance(network, ActionValues) else network

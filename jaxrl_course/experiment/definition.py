@@ -20,6 +20,8 @@ from jaxrl_course.envs.check import check_shapes
 from jaxrl_course.envs.task import Task
 from jaxrl_course.experiment import sweeps
 from jaxrl_course.experiment.loop import Budget
+from jaxrl_course.experiment.start import Start
+from jaxrl_course.storage.checkpoint import Arrays
 
 SEED = Rule(lambda seed: 0 <= seed < 2**32, "between 0 and 2**32 - 1")
 _REPLACED = [("agent", name) for name in REPLACED_SETTINGS]
@@ -52,6 +54,7 @@ class Experiment:
     eval_episodes: int
     log_points: int
     evaluations: int = 0
+    start: Start | None = None
     earlier: tuple[Earlier, ...] = ()
 
     @staticmethod
@@ -138,6 +141,13 @@ class Experiment:
     def seed(self, run: int) -> int:
         return self.seeds[run % len(self.seeds)]
 
+    def first_arrays(self, runs: Sequence[int]) -> Arrays:
+        """What `start` puts in the first state of runs that share a program."""
+        if self.start is None:
+            return {}
+        sources = [self.start.source(*divmod(run, len(self.seeds))) for run in runs]
+        return self.start.placed(*self.variant(runs[0])[1:], sources)
+
     def steps_per_iteration(self, run: int) -> int:
         _, agent, task = self.variant(run)
         return agent.steps_per_iteration(task)
@@ -190,6 +200,7 @@ class Experiment:
             check_shapes(task)
             agent.check(task)
             self.budget(runs[0])
+            self.first_arrays(runs[:1])
 
     def _check_optimizers(self) -> None:
         optimizers = [Optimizer.of(variant.agent) for variant in self.variants]

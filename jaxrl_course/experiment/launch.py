@@ -51,6 +51,7 @@ def carry_out(
         waves = folder.manifest["waves"] if folder else waves
         driver = Driver(experiment, waves, room, folder, checkpoint_seconds, callback, progress)
         result = driver.run()
+    result._directory = folder.path if folder else None
     _warn_of_faults(result)
     return result
 

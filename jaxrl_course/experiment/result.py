@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -41,6 +42,7 @@ class Result:
         train_seconds: float,
     ) -> None:
         self._experiment, self._outcomes = experiment, outcomes
+        self._directory: Path | None = None
         self.backend = backend
         self.compile_seconds, self.train_seconds = compile_seconds, train_seconds
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 import jax.numpy as jnp
@@ -17,9 +18,10 @@ from jaxrl_course.experiment import loop
 from jaxrl_course.experiment.definition import Experiment
 from jaxrl_course.experiment.launch import carry_out
 from jaxrl_course.experiment.result import Result
+from jaxrl_course.experiment.start_from import starting_from
 from jaxrl_course.experiment.stored import stored_experiment, stored_outcome
 from jaxrl_course.experiment.strides import Pace
-from jaxrl_course.networks.policy import typed_key
+from jaxrl_course.networks.policy import Policy, typed_key
 from jaxrl_course.storage.folder import Folder
 
 Directory = str | os.PathLike[str]
@@ -66,6 +68,7 @@ def run(
     seeds: int | Iterable[int] = 1,
     *,
     sweep: Mapping[str, Iterable[Any]] | Iterable[Mapping[str, Any]] | None = None,
+    start_from: Any = None,
     directory: Directory | None = None,
     evaluations: int = 0,
     eval_episodes: int = 128,
@@ -84,6 +87,8 @@ def run(
         seeds: A count, which means 0 to count - 1, or the seeds themselves.
         sweep: Lists of values by setting of the agent or task. Every combination is trained.
             Or a list of dictionaries of settings, and just those are trained.
+        start_from: A `Result`, `Policy` or `State` to begin from, with its normaliser; a list
+            with a policy or state for each run; or the path of a run folder or policy file.
         directory: A run folder to write, or to resume if it holds this same experiment.
         evaluations: How often to score the policies during training, at even intervals. The
             best of each run is kept.
@@ -102,6 +107,11 @@ def run(
     experiment = Experiment.of(
         agent, task, steps, seeds, sweep, eval_episodes, log_points, evaluations
     )
+    if isinstance(start_from, str | os.PathLike):
+        read = load if Path(start_from).expanduser().is_dir() else Policy.load
+        experiment = starting_from(experiment, read(start_from), start_from)
+    elif start_from is not None:
+        experiment = starting_from(experiment, start_from)
     return carry_out(
         experiment,
         None if directory is None else Folder(directory),
@@ -158,4 +168,6 @@ def load(
             f"{folder.path} has no whole checkpoint. Resume it to train from the start."
         )
     times = (folder.manifest.get(name, 0.0) for name in ("compile_seconds", "train_seconds"))
-    return Result(experiment, outcomes, folder.manifest.get("backend", "unknown"), *times)
+    result = Result(experiment, outcomes, folder.manifest.get("backend", "unknown"), *times)
+    result._directory = folder.path
+    return result

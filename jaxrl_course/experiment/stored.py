@@ -16,6 +16,7 @@ from jaxrl_course.experiment.definition import Earlier, Experiment
 from jaxrl_course.experiment.describe import NotStored, describe, differences, rebuild
 from jaxrl_course.experiment.extending import with_todays_windows
 from jaxrl_course.experiment.outcome import Outcome
+from jaxrl_course.experiment.start import Start
 from jaxrl_course.storage import checkpoint, migrations, npz
 from jaxrl_course.storage.checkpoint import Arrays
 from jaxrl_course.storage.folder import IDENTITY, INPUTS, MANIFEST, Folder
@@ -33,11 +34,13 @@ def stored_experiment(
     listed = optimizer if isinstance(optimizer, list) else [optimizer]
     optimizers = [Optimizer(x) for x in listed if x is not None]
     objects = [x for x in (*given.values(), *optimizers) if x is not None]
-    if '"array"' in json.dumps(manifest) and (folder.path / INPUTS).exists():
+    start = manifest["start_from"]
+    if (start or '"array"' in json.dumps(manifest)) and (folder.path / INPUTS).exists():
         arrays = npz.read(folder.path / INPUTS, "the inputs of a run")
     try:
         found = Experiment.of(*(rebuild(manifest[name], arrays, objects) for name in IDENTITY))
-        found = dataclasses.replace(found, earlier=_earlier(folder))
+        start = Start.from_stored(start, arrays) if start else None
+        found = dataclasses.replace(found, start=start, earlier=_earlier(folder))
     except NotStored as error:
         raise _not_stored(folder, error.args[0], given) from None
     except (KeyError, TypeError) as error:
@@ -142,7 +145,8 @@ def claim(folder: Folder, experiment: Experiment, waves: Sequence[Sequence[int]]
 def _identity(experiment: Experiment, arrays: Arrays) -> dict[str, Any]:
     parts = {name: getattr(experiment, name) for name in IDENTITY}
     parts["sweep"] = _marked_sweep(experiment)
-    return {name: describe(part, arrays) for name, part in parts.items()}
+    identity = {name: describe(part, arrays) for name, part in parts.items()}
+    return identity | {"start_from": experiment.start and experiment.start.stored(arrays)}
 
 
 def _grow(folder: Folder, experiment: Experiment, planned: Sequence[Sequence[int]]) -> None:
@@ -169,7 +173,13 @@ def _marked_sweep(experiment: Experiment) -> Any:
 
 def _confirm(folder: Folder, identity: dict[str, Any]) -> None:
     manifest = folder.read()
-    found = list(differences({name: manifest[name] for name in IDENTITY}, identity))
+
+    def deciding(fields: dict[str, Any]) -> dict[str, Any]:
+        """A start is known by its arrays, wherever they came from."""
+        start = fields["start_from"] and fields["start_from"]["sha256"]
+        return {name: fields[name] for name in IDENTITY} | {"start_from": start}
+
+    found = list(differences(deciding(manifest), deciding(identity)))
     grids = [x["sweep"]["items"] for x in (manifest, identity) if "items" in x["sweep"]]
     if not found and grids and list(grids[0]) != list(grids[1]):
         found = ["sweep lists its settings in another order"]

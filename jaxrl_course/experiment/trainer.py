@@ -11,6 +11,7 @@ from jaxrl_course.experiment import loop
 from jaxrl_course.experiment.definition import Experiment
 from jaxrl_course.experiment.layout import Layout
 from jaxrl_course.experiment.program import Program
+from jaxrl_course.storage import checkpoint
 
 
 class Trainer:
@@ -38,7 +39,9 @@ class Trainer:
         """The runs at iteration `done`."""
         if saved is not None:
             return saved
-        return jax.block_until_ready(self.program.begin(self.arguments, None))
+        run = jax.block_until_ready(self.program.begin(self.arguments, None))
+        given = self.layout.fill(self.experiment.first_arrays(self.runs))
+        return run._replace(**checkpoint.overlay(given, {"state": run.state}))
 
     def advance(self, run: loop.Run, start: int, stop: int) -> tuple[loop.Run, int]:
         return self.program.advance(self.arguments, run, self.budget, start, stop)

@@ -32,7 +32,7 @@ IDENTITY = (
     "log_points",
     "evaluations",
 )
-_SINCE_VERSION_2 = {"evaluations": 0, "earlier": []}
+_SINCE_VERSION_2 = {"evaluations": 0, "start_from": None, "earlier": []}
 
 
 class Folder:

@@ -39,6 +39,10 @@ class IMPALA(OnlineAgent):
 
     action_spaces: ClassVar[tuple[type, ...]] = EVERY_SPACE
     _steady: ClassVar[bool] = True
+    _copies: ClassVar[dict[str, str]] = {
+        "extra.actors.0": "params.actor",
+        "extra.actors.1": "normalizer",
+    }
 
     def step(self, task: Task, state: State, key: Key, clock: Clock) -> tuple[State, Metrics]:
         state, behaviour = self.stale_policy(task, state, clock)
