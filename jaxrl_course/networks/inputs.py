@@ -54,15 +54,17 @@ class Inputs:
 
     def arrays(self, obs: Tree) -> list[Array]:
         """The arrays of `obs`, in the order of `spaces`. It must have their keys and lengths."""
-        parts = _parts(self.structure.unflatten(self.spaces), features(self.visible(obs)), "obs")
-        return [jnp.asarray(x) for x in parts]
+        return [jnp.asarray(x) for x in self._parts(obs)]
+
+    def _parts(self, obs: Tree) -> list[Any]:
+        return _parts(self.structure.unflatten(self.spaces), features(self.visible(obs)), "obs")
 
     def read(self, obs: Tree) -> Tree:
-        """An observation as a user gives it, checked and made of arrays."""
-        arrays, extra = self.arrays(obs), applied(obs)
+        """An observation as a user gives it, checked and made of arrays where they are."""
+        arrays, extra = [_as_array(x) for x in self._parts(obs)], applied(obs)
         if missing := self.applied - extra.keys():
             raise InputError(f"obs has no {min(missing)}, which this policy acts by.")
-        self.batch_shape(obs)
+        self._leading_axes(arrays)
         self.check_indices(arrays)
         found = self.structure.unflatten(arrays)
         return {**found, **_as_arrays(extra)} if extra else found
@@ -76,7 +78,10 @@ class Inputs:
 
     def batch_shape(self, obs: Tree) -> tuple[int, ...]:
         """The leading axes of `obs`, or a ValueError if it is not of this space."""
-        shapes, wanted = [x.shape for x in self.arrays(obs)], [space.shape for space in self.spaces]
+        return self._leading_axes(self.arrays(obs))
+
+    def _leading_axes(self, arrays: list[Array]) -> tuple[int, ...]:
+        shapes, wanted = [x.shape for x in arrays], [space.shape for space in self.spaces]
         batch = shapes[0][: len(shapes[0]) - len(wanted[0])] if shapes else ()
         if shapes != [batch + shape for shape in wanted]:
             raise InputError(f"obs must hold arrays of shapes {wanted}, got {shapes}.")
@@ -108,7 +113,14 @@ class Inputs:
 def _as_arrays(entry: Tree) -> Tree:
     if isinstance(entry, Mapping):
         return {name: _as_arrays(x) for name, x in entry.items()}
-    return jnp.asarray(entry)
+    return _as_array(entry)
+
+
+def _as_array(x: Any) -> Any:
+    if isinstance(x, np.ndarray | jax.Array):
+        return x
+    traced = any(isinstance(number, Tracer) for number in jax.tree.leaves(x))
+    return jnp.asarray(x) if traced else np.asarray(x)
 
 
 def _parts(space: Tree, obs: Tree, path: str) -> list[Any]:

@@ -1,11 +1,11 @@
 """A policy is what you evaluate, save and ship: nothing else is needed to act."""
 
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.core import Tracer
 from jaxtyping import Array, Float
 
 from jaxrl_course.core.errors import InputError
@@ -13,6 +13,7 @@ from jaxrl_course.core.pytree import Node
 from jaxrl_course.core.settings import UNIT, checked, setting
 from jaxrl_course.core.types import REFERENCE_LOGITS, Key, Tree, action_mask, applied
 from jaxrl_course.envs.spaces import Space
+from jaxrl_course.networks.compiled_policy import CompiledPolicy
 from jaxrl_course.networks.network import Network
 from jaxrl_course.ops import distributions, exploration
 
@@ -35,7 +36,7 @@ class Policy(Node):
 
         It is the most likely action, or a sample if `key` is given.
         """
-        if self.network.recurrent:
+        if self._compiled.recurrent:
             raise InputError(
                 "This policy has memory: call `action, carry = policy.step(obs, carry)`, "
                 "starting each episode from `policy.initial_carry()`."
@@ -44,12 +45,15 @@ class Policy(Node):
 
     def step(self, obs: Tree, carry: Tree, key: Key | None = None) -> tuple[Array, Tree]:
         """`act` for a policy with memory: returns the action and the next carry."""
-        obs = self.network.inputs.read(obs)
-        mask = action_mask(obs)
-        known = mask is not None and not any(isinstance(x, Tracer) for x in jax.tree.leaves(mask))
-        if known and self.action_space.stuck(jax.device_get(mask)).any():
-            raise InputError("The observation's action_mask allows no action.")
-        return _step(self, obs, carry, key)
+        return self._compiled(obs, carry, key)
+
+    @functools.cached_property
+    def _compiled(self) -> CompiledPolicy:
+        return CompiledPolicy(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy may be changed, so it gets no `_compiled`."""
+        return {name: x for name, x in vars(self).items() if name != "_compiled"}
 
     def initial_carry(self) -> Tree:
         """The memory at the start of an episode."""
@@ -76,6 +80,12 @@ class Policy(Node):
         """The logits, action values or Gaussian parameters, and the next carry."""
         output, carry = self.network(obs, carry)
         return self._constrain(output, obs), carry
+
+    def _step(self, obs: Tree, carry: Tree, key: Key | None) -> tuple[Array, Tree]:
+        batch = self.network.inputs.batch_shape(obs)
+        output, carry = self.outputs(obs, carry)
+        noise = None if key is None else self._noise(typed_key(key), batch)
+        return self._to_task(self._choose(output, noise)), carry
 
     def _constrain(self, output: Array, obs: Tree) -> Array:
         """The network's output, plus any reference logits, under any mask."""
@@ -105,11 +115,3 @@ def typed_key(key: Key) -> Key:
     if not isinstance(key, jax.Array | np.ndarray):
         raise InputError(f"key must come from jax.random.key(seed), got {key!r}.")
     return key if jnp.issubdtype(key.dtype, jax.dtypes.prng_key) else jax.random.wrap_key_data(key)
-
-
-@jax.jit
-def _step(policy: Policy, obs: Tree, carry: Tree, key: Key | None) -> tuple[Array, Tree]:
-    batch = policy.network.inputs.batch_shape(obs)
-    output, carry = policy.outputs(obs, carry)
-    noise = None if key is None else policy._noise(typed_key(key), batch)
-    return policy._to_task(policy._choose(output, noise)), carry

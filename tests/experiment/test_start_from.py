@@ -111,7 +111,11 @@ def test_the_folder_records_its_start_and_needs_it_no_more(tmp_path):
         (PPO.replace(hidden=(9,)), TASK, r"hidden is \(8,\) there and \(9,\) here"),
         (PPO, "CartPole-v1", r"PPO on CartPole-v1: observation is \[2\] there and \[4\] here"),
         (PPO, "MountainCar-v0", r"action is Discrete\(n=4\) there and Discrete\(n=3\) here"),
-        (rl.DQN(hidden=(8,), activation="tanh"), TASK, "distribution is Categorical there and EpsilonGreedy here"),
+        (
+            rl.DQN(hidden=(8,), activation="tanh"),
+            TASK,
+            "distribution is Categorical there and EpsilonGreedy here",
+        ),
     ],
 )
 def test_what_does_not_fit_is_refused_by_name(agent, task, message, trained, tmp_path):
