@@ -79,10 +79,10 @@ $(READY)-dev: $(READY)
 	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev]"
 	touch $@
 
-# With every library's environments.
+# With every extra that runs on a CPU.
 .venv-all/.ready: $(INSTALLED)
 	$(PYTHON) -m venv .venv-all
-	.venv-all/bin/pip install --quiet -c constraints.txt -e ".[dev,$(LIBRARIES)]"
+	.venv-all/bin/pip install --quiet -c constraints.txt -e ".[dev,onnx,wandb,$(LIBRARIES)]"
 	touch $@
 
 # NumPy, SciPy and pandas at the lowest versions that pyproject.toml allows; the rest as pinned.
@@ -110,9 +110,9 @@ $(READY)-dev: $(READY)
 .venv-sb3/.ready: constraints.txt
 	$(PYTHON) -m venv .venv-sb3
 	$(PEER_PINS) > .venv-sb3/pins.txt
-	grep -E '^(gymnasium|box2d)==' constraints.txt >> .venv-sb3/pins.txt
+	grep -E '^(gymnasium|box2d|optuna)==' constraints.txt >> .venv-sb3/pins.txt
 	.venv-sb3/bin/pip install --quiet -c .venv-sb3/pins.txt \
-		torch==2.13.0 stable-baselines3==2.9.2 sbx-rl==0.28.0 "gymnasium[box2d]"
+		torch==2.13.0 stable-baselines3==2.9.2 sbx-rl==0.28.0 optuna "gymnasium[box2d]"
 	touch $@
 
 .venv-brax/.ready: constraints.txt

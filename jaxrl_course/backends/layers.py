@@ -2,6 +2,8 @@
 
 import dataclasses
 from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +19,12 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "elu": jax.nn.elu,
 }
 DENSE, NORM, CONVOLUTION = "dense", "norm", "convolution"
+_exporting: Any = jax.make_user_context(False)
+
+
+def for_export() -> AbstractContextManager[Any]:
+    """What is traced inside this does not ask for its platform, which ONNX cannot say."""
+    return _exporting(True)
 
 
 @jax.tree_util.register_dataclass
@@ -69,6 +77,8 @@ def stock_convolution(x: Images, kernel: Kernel, stride: int) -> Float[Array, "B
 
 
 def convolve(x: Images, kernel: Kernel, stride: int) -> Float[Array, "B h w filters"]:
+    if _exporting.value:
+        return stock_convolution(x, kernel, stride)
     return jax.lax.platform_dependent(
         x,
         kernel,

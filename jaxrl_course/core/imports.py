@@ -1,10 +1,13 @@
-"""Importing a library without the slow modules that it asks for and seldom uses."""
+"""Importing a library that may be missing, or that asks for slow modules and seldom uses them."""
 
 import importlib
+import importlib.util
 import sys
 from collections.abc import Iterable
 from types import ModuleType
 from typing import Any
+
+from jaxrl_course.core.errors import InputError
 
 
 class _Deferred(ModuleType):
@@ -33,3 +36,17 @@ def import_deferring(name: str, slow: Iterable[str]) -> Any:
     finally:
         for module in deferred:
             module.withdraw()
+
+
+def import_extra(module: str, extra: str, purpose: str) -> Any:
+    """A module that one of the package's extras installs."""
+    if importlib.util.find_spec(module) is None:
+        raise InputError(f"{purpose} needs the {extra} extra. {how_to_install(extra)}")
+    return importlib.import_module(module)
+
+
+def how_to_install(extra: str) -> str:
+    return (
+        f'In a clone of jaxrl-course, run: pip install ".[{extra}]"; '
+        f'or: pip install "jaxrl-course[{extra}]"'
+    )

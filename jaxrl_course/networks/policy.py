@@ -1,6 +1,7 @@
 """A policy is what you evaluate, save and ship: nothing else is needed to act."""
 
 import functools
+import os
 from typing import Any
 
 import jax
@@ -80,6 +81,25 @@ class Policy(Node):
         """The logits, action values or Gaussian parameters, and the next carry."""
         output, carry = self.network(obs, carry)
         return self._constrain(output, obs), carry
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one .npz file, with no code in it. It may replace only another policy file."""
+        from jaxrl_course.shipping import policy_file
+
+        policy_file.save(self, path)
+
+    @staticmethod
+    def load(path: str | os.PathLike[str], *, network: Any = None) -> "Policy":
+        """Read a file that `save` wrote. If the torso was your own module, pass it as `network`."""
+        from jaxrl_course.shipping import policy_file
+
+        return policy_file.load(path, network)
+
+    def export(self, path: str | os.PathLike[str]) -> None:
+        """Write `act`, or `step`, without a key as an ONNX model. It needs the `onnx` extra."""
+        from jaxrl_course.shipping import onnx_file
+
+        onnx_file.export(self, path)
 
     def _step(self, obs: Tree, carry: Tree, key: Key | None) -> tuple[Array, Tree]:
         batch = self.network.inputs.batch_shape(obs)

@@ -1,5 +1,6 @@
 """Heads for actions with several independent parts."""
 
+import itertools
 from typing import Any, ClassVar
 
 import jax.numpy as jnp
@@ -13,7 +14,8 @@ from jaxrl_course.ops.distributions import MASKED, Categorical, Head, Output, Pe
 
 def cut(x: Float[Array, "*batch width"], sizes: tuple[int, ...]) -> list[Array]:
     """Pieces of the last axis with these sizes, and then what is left."""
-    return jnp.split(x, np.cumsum(sizes), axis=-1)
+    edges = [0, *np.cumsum(sizes).tolist(), None]
+    return [x[..., start:end] for start, end in itertools.pairwise(edges)]
 
 
 class MultiCategorical(Head):
@@ -30,7 +32,7 @@ class MultiCategorical(Head):
             return output.reshape(*output.shape[:-1], len(self.sizes), largest)
         rows = []
         for logits, size in zip(cut(output, self.sizes), self.sizes, strict=False):
-            padding = jnp.full((*output.shape[:-1], largest - size), MASKED)
+            padding = jnp.broadcast_to(MASKED, (*output.shape[:-1], largest - size))
             rows.append(jnp.concatenate([logits, padding], axis=-1))
         return jnp.stack(rows, axis=-2)
 

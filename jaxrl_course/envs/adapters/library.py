@@ -15,6 +15,7 @@ import numpy as np
 from jaxtyping import Array, UInt8, UInt32
 
 from jaxrl_course.core.errors import InputError, one_line
+from jaxrl_course.core.imports import how_to_install
 from jaxrl_course.core.settings import setting, unknown
 from jaxrl_course.core.types import Key, Tree
 from jaxrl_course.envs.task import Task
@@ -82,10 +83,8 @@ class LibraryTask(Task):
 
     @classmethod
     def not_installed(cls, error: Exception) -> InputError:
-        return InputError(
-            f"This {cls.library} task needs an extra ({error}). In a clone of jaxrl-course, run: "
-            f'pip install ".[{cls.library}]"; or: pip install "jaxrl-course[{cls.library}]"'
-        )
+        advice = how_to_install(cls.library)
+        return InputError(f"This {cls.library} task needs an extra ({error}). {advice}")
 
     @classmethod
     def from_id(cls, name: str, settings: Mapping[str, Any]) -> Self:
