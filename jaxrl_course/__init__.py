@@ -35,7 +35,7 @@ _HOMES = {
     "experiment.recording": "record",
     "experiment.result": "Result",
     "experiment.progress": "Progress",
-    "experiment.compare": "compare",
+    "study.compare": "compare",
     "storage.dataset": "Dataset",
     "analysis.off_policy_evaluation": "evaluate_offline",
     "agents.offline.bc": "BC",

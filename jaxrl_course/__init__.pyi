@@ -54,7 +54,6 @@ from jaxrl_course.envs.spaces import Discrete as Discrete
 from jaxrl_course.envs.task import Task as Task
 from jaxrl_course.envs.wrappers import Randomize as Randomize
 from jaxrl_course.envs.wrappers import StackObservations as StackObservations
-from jaxrl_course.experiment.compare import compare as compare
 from jaxrl_course.experiment.evaluation import evaluate as evaluate
 from jaxrl_course.experiment.loggers import tensorboard as tensorboard
 from jaxrl_course.experiment.playback import replay_records as replay_records
@@ -69,3 +68,4 @@ from jaxrl_course.networks.policy import Policy as Policy
 from jaxrl_course.rollout.modes import collect as collect
 from jaxrl_course.storage.dataset import Dataset as Dataset
 from jaxrl_course.storage.logs import read_logs as read_logs
+from jaxrl_course.study.compare import compare as compare

@@ -1,0 +1,1 @@
+"""What takes many experiments: searching settings, and comparing agents over tasks."""
