@@ -36,6 +36,8 @@ _HOMES = {
     "experiment.result": "Result",
     "experiment.progress": "Progress",
     "study.compare": "compare",
+    "study.tuned": "Study",
+    "study.tuning": "tune",
     "storage.dataset": "Dataset",
     "analysis.off_policy_evaluation": "evaluate_offline",
     "agents.offline.bc": "BC",

@@ -69,3 +69,5 @@ from jaxrl_course.rollout.modes import collect as collect
 from jaxrl_course.storage.dataset import Dataset as Dataset
 from jaxrl_course.storage.logs import read_logs as read_logs
 from jaxrl_course.study.compare import compare as compare
+from jaxrl_course.study.tuned import Study as Study
+from jaxrl_course.study.tuning import tune as tune

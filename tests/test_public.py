@@ -25,6 +25,7 @@ WITH_METHODS = {
     **dict.fromkeys(("PPO", "DQN", "SAC"), "loss"),
     "Task": "observation_space name reset step for_run restart replace settings",
     "Heuristic": "scores",
+    "Study": "summary",
     "GridWorld": "tables",
     "TableTask": "tables",
     "Clock": "progress",

@@ -40,13 +40,13 @@ class Estimate(NamedTuple):
 
 def iqm(scores: Any, confidence: float = 0.95) -> Estimate:
     """The interquartile mean: the mean of the middle half of all runs."""
+    return _bootstrap(lambda xs: middle_mean(np.concatenate(xs, -1)), _tasks(scores), confidence)
 
-    def statistic(tasks: Samples) -> np.ndarray:
-        ranked = np.sort(np.concatenate(tasks, -1), -1)
-        cut = ranked.shape[-1] // 4
-        return ranked[..., cut : ranked.shape[-1] - cut].mean(-1)
 
-    return _bootstrap(statistic, _tasks(scores), confidence)
+def middle_mean(scores: Float[np.ndarray, "... runs"]) -> Float[np.ndarray, "..."]:
+    """`iqm` without its interval. A diverged run must be minus infinity here."""
+    ranked, cut = np.sort(scores, -1), scores.shape[-1] // 4
+    return ranked[..., cut : ranked.shape[-1] - cut].mean(-1)
 
 
 def mean(scores: Any, confidence: float = 0.95) -> Estimate:

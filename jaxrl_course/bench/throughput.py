@@ -55,7 +55,11 @@ def _environment(task: Task, lanes: int, seconds: float, repeats: int) -> dict[s
     count = math.ceil(count * seconds / trial)
     times = [measure.timed(lambda: compiled(task, key, count))[0] for _ in range(repeats)]
     timing = {**measure.middle_and_spread(times), "compile_seconds": compile_seconds}
-    return {"steps": count * _FRAGMENT * lanes, **timing, "peak_mib": call_bytes(compiled) / 2**20}
+    return {
+        "steps": count * _FRAGMENT * lanes,
+        **timing,
+        "peak_mib": call_bytes(compiled.memory_analysis()) / 2**20,
+    }
 
 
 def _training(name: str, task: Task, lanes: int, seconds: float, repeats: int) -> dict[str, float]:

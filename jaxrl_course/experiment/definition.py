@@ -194,7 +194,7 @@ class Experiment:
 
     def check(self) -> None:
         """Raise ValueError if any variant cannot be trained."""
-        self._check_optimizers()
+        self.check_optimizers()
         for runs in self.groups:
             _, agent, task = self.variant(runs[0])
             check_shapes(task)
@@ -202,7 +202,7 @@ class Experiment:
             self.budget(runs[0])
             self.first_arrays(runs[:1])
 
-    def _check_optimizers(self) -> None:
+    def check_optimizers(self) -> None:
         optimizers = [Optimizer.of(variant.agent) for variant in self.variants]
         if any(isinstance(x.given, NotPassedIn) for x in optimizers):
             raise InputError(NotPassedIn.ADVICE)

@@ -25,6 +25,7 @@ from jaxrl_course.experiment.outcome import Outcome
 from jaxrl_course.experiment.program import Program, program_for
 from jaxrl_course.experiment.reporter import Reporter
 from jaxrl_course.experiment.result import Result
+from jaxrl_course.experiment.stage import Stage
 from jaxrl_course.experiment.stopping import Stop
 from jaxrl_course.experiment.stored import stored_outcome
 from jaxrl_course.experiment.trainer import Trainer
@@ -48,16 +49,18 @@ class Driver:
         checkpoint_seconds: float,
         callback: Callable[[Any], None] | None,
         progress: bool,
+        stage: Stage | None = None,
     ) -> None:
         self.experiment, self.waves, self.room, self.folder = experiment, list(waves), room, folder
-        self.stop, self.keeper = Stop(), Keeper(experiment, folder, checkpoint_seconds)
+        self.stop, self.stage, pauses = Stop(), stage, bool(stage and stage.share < 1)
+        self.keeper = Keeper(experiment, folder, checkpoint_seconds, pauses)
         self.reporter = Reporter(
             experiment, callback, self.stop, progress and not jax.process_index()
         )
         self.chunks = Chunks(self.keeper, self.reporter)
         self.group_of = {run: i for i, runs in enumerate(experiment.groups) for run in runs}
         # For each group of runs that share a program: the most in a wave, as far as is known.
-        self.most = [len(runs) for runs in experiment.groups]
+        self.most = [stage.width if stage else len(runs) for runs in experiment.groups]
 
     def run(self) -> Result:
         signals = (signal.SIGINT, signal.SIGTERM) if self.folder else ()
@@ -105,6 +108,8 @@ class Driver:
     def _widest(self, runs: Sequence[int]) -> int:
         """All waves of a group are padded to one width, so that they share a program."""
         group = self.group_of[runs[0]]
+        if self.stage:
+            return self.most[group]
         sizes = (len(wave) for wave in self.waves if self.group_of[wave[0]] == group)
         return max((size for size in sizes if size <= self.most[group]), default=len(runs))
 
@@ -112,6 +117,8 @@ class Driver:
         """Returns False if it was stopped, and None if the wave is narrower now or must be."""
         experiment, runs = self.experiment, self.waves[number]
         saved = self.folder and stored_outcome(self.folder, number, experiment, with_replay=True)
+        if self.stage and (paused := self.stage.saved(runs)):
+            saved = paused, {}
         done, group = saved[0].iteration if saved else 0, self.group_of[runs[0]]
         self.reporter.move_to(runs, done)
         if saved:
@@ -165,8 +172,10 @@ class Driver:
             judge = Judge(experiment, runs, layout, trainer.evaluate, saved)
             has_room = memory.has_room_for_a_copy(program, layout, self.room)
             wave = Wave(number, self.group_of[runs[0]], judge, trainer.advance, has_room)
+            last = trainer.budget.iterations
+            until = self.stage.until(last) if self.stage else last
             try:
-                return self.chunks.train(wave, run, done, trainer.budget.iterations)
+                return self.chunks.train(wave, run, done, until)
             except SimulatorError as error:
                 if not isinstance(trainer, Hosted):
                     raise

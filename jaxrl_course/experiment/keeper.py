@@ -23,8 +23,11 @@ from jaxrl_course.storage.folder import EVALUATIONS, METRICS, RUNS, Folder
 class Keeper:
     """One checkpoint at a time is written, in a thread. Nothing else touches the folder then."""
 
-    def __init__(self, experiment: Experiment, folder: Folder | None, interval: float) -> None:
+    def __init__(
+        self, experiment: Experiment, folder: Folder | None, interval: float, pauses: bool
+    ) -> None:
         self.experiment, self.folder, self.interval = experiment, folder, interval
+        self.pauses = pauses  # whether runs go on from their outcomes, which so need the buffers
         self.outcomes: dict[int, Outcome] = {}  # by wave
         earlier = folder.manifest if folder else {}
         self.seconds = {k: earlier.get(k, 0.0) for k in ("compile_seconds", "train_seconds")}
@@ -58,7 +61,8 @@ class Keeper:
     def keep(self, wave: int, judge: Judge, run: loop.Run, done: int, score: bool) -> None:
         """Take a wave off the devices and, with a folder, save it now. `run` is used up."""
         outcome, state = self._fetch(judge, run, done), without_bulk(run.state)
-        replay = to_host(_bulk(run), len(judge.runs)) if self.folder else {}
+        replay = to_host(_bulk(run), len(judge.runs)) if self.folder or self.pauses else {}
+        outcome.arrays |= replay if self.pauses else {}
         _free((run.log, bulk_of(run.state)))  # The evaluation may need the room.
         outcome.arrays |= judge.at_the_end(state, done) if score else {}
         _free(state)  # An exception that stops training would hold on to it.

@@ -1,6 +1,7 @@
 """From an experiment to its result: check it, plan its waves, claim its folder, and train."""
 
 import contextlib
+import dataclasses
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -19,6 +20,7 @@ from jaxrl_course.experiment.driver import Driver
 from jaxrl_course.experiment.layout import spreads_lanes
 from jaxrl_course.experiment.outcome import LOG_MEAN
 from jaxrl_course.experiment.result import Result
+from jaxrl_course.experiment.stage import Stage
 from jaxrl_course.experiment.stored import as_it_began, claim
 from jaxrl_course.rollout.lanes import NO_VALID_ACTION
 from jaxrl_course.storage.folder import Folder
@@ -27,6 +29,8 @@ from jaxrl_course.storage.folder import Folder
 def carry_out(
     experiment: Experiment,
     folder: Folder | None,
+    stage: Stage | None = None,
+    /,
     *,
     checkpoint_seconds: float = 60.0,
     callback: Callable[[Any], None] | None = None,
@@ -40,20 +44,35 @@ def carry_out(
         raise InputError(f"{experiment.task.name} runs on one host, and this job has several.")
     memory.check_count(experiment)
     experiment = experiment if folder is None else as_it_began(folder, experiment)
-    experiment.check()
-    room, waves = memory.Room.find(memory_limit, saves=folder is not None), []
-    for runs in memory.plan(experiment, room):
-        alone = 2 * len(runs) <= jax.device_count() and spreads_lanes(experiment, runs[0])
-        waves += [[run] for run in runs] if alone else [runs]
-    for runs in experiment.groups:
+    if not stage:  # Whoever cuts an experiment into stages has checked it, once.
+        experiment.check()
+    room = memory.Room.find(memory_limit, saves=folder is not None)
+    if stage:
+        fitting = (memory.widest(experiment, runs[0], room) for runs in experiment.groups)
+        stage = dataclasses.replace(stage, width=min(stage.width, *fitting))
+    waves = _waves_of_stage(experiment, stage) if stage else _waves(experiment, room)
+    for runs in () if stage else experiment.groups:
         check_indices(experiment.variant(runs[0]).task)
     with claim(folder, experiment, waves) if folder else contextlib.nullcontext():
         waves = folder.manifest["waves"] if folder else waves
-        driver = Driver(experiment, waves, room, folder, checkpoint_seconds, callback, progress)
-        result = driver.run()
+        options = checkpoint_seconds, callback, progress, stage
+        result = Driver(experiment, waves, room, folder, *options).run()
     result._directory = folder.path if folder else None
     _warn_of_faults(result)
     return result
+
+
+def _waves(experiment: Experiment, room: memory.Room) -> list[list[int]]:
+    waves = []
+    for runs in memory.plan(experiment, room):
+        alone = 2 * len(runs) <= jax.device_count() and spreads_lanes(experiment, runs[0])
+        waves += [[run] for run in runs] if alone else [runs]
+    return waves
+
+
+def _waves_of_stage(experiment: Experiment, stage: Stage) -> list[list[int]]:
+    groups = [sorted(set(runs) & set(stage.runs)) for runs in experiment.groups]
+    return [wave for runs in groups if runs for wave in memory.evenly(runs, stage.width)]
 
 
 def _warn_of_faults(result: Result) -> None:

@@ -62,29 +62,30 @@ def check_count(experiment: Experiment, bytes_each: int = 2048) -> None:
 
 
 def plan(experiment: Experiment, room: Room) -> list[list[int]]:
-    """The runs of each wave, which share a program. What is far too large is refused here."""
-    waves = []
-    for runs in experiment.groups:
-        _, agent, task = experiment.variant(runs[0])
-        work = work_bytes(agent, task, experiment.eval_episodes)
-        if work // _WORK_OVERSTATED > room.device:
-            raise _refuse(work, room.device, work_settings(agent))
-        held = Held.of(state_shapes(agent, task), experiment.log_points)
-        if isinstance(task, HostTask):  # A copy is kept, to be saved if a simulator fails.
-            held = Held(2 * held.replay, 2 * held.rest)
-        larger = "buffer_size" if held.replay > held.rest else "hidden, num_envs or log_points"
-        if held.total > room.device:
-            raise _refuse(held.total, room.device, larger)
-        if not (saved := room.to_save(1, held.total, held.total)):
-            raise _refuse_to_save(_on_the_host(held.total, held.total), room, larger)
-        check_count(experiment, held.rest)
-        least = min(held.total + work // _WORK_OVERSTATED, room.device)
-        fitting = Hardware.current().widest_wave(
-            room.device, least, held.total, agent.vectorize_runs
-        )
-        # Simulators on the host gain nothing from a second run beside them.
-        waves += evenly(runs, 1 if isinstance(task, HostTask) else min(fitting, saved))
-    return waves
+    """The runs of each wave, which share a program."""
+    groups = experiment.groups
+    return [wave for runs in groups for wave in evenly(runs, widest(experiment, runs[0], room))]
+
+
+def widest(experiment: Experiment, run: int, room: Room) -> int:
+    """How many runs like `run` may share a wave. What is far too large is refused here."""
+    _, agent, task = experiment.variant(run)
+    work = work_bytes(agent, task, experiment.eval_episodes)
+    if work // _WORK_OVERSTATED > room.device:
+        raise _refuse(work, room.device, work_settings(agent))
+    held = Held.of(state_shapes(agent, task), experiment.log_points)
+    if isinstance(task, HostTask):  # A copy is kept, to be saved if a simulator fails.
+        held = Held(2 * held.replay, 2 * held.rest)
+    larger = "buffer_size" if held.replay > held.rest else "hidden, num_envs or log_points"
+    if held.total > room.device:
+        raise _refuse(held.total, room.device, larger)
+    if not (saved := room.to_save(1, held.total, held.total)):
+        raise _refuse_to_save(_on_the_host(held.total, held.total), room, larger)
+    check_count(experiment, held.rest)
+    least = min(held.total + work // _WORK_OVERSTATED, room.device)
+    fitting = Hardware.current().widest_wave(room.device, least, held.total, agent.vectorize_runs)
+    # Simulators on the host gain nothing from a second run beside them.
+    return 1 if isinstance(task, HostTask) else min(fitting, saved)
 
 
 def evenly(runs: Sequence[int], most: int) -> list[list[int]]:
@@ -96,22 +97,21 @@ def evenly(runs: Sequence[int], most: int) -> list[list[int]]:
     return [list(runs[start : start + size]) for start in range(0, len(runs), size)]
 
 
-def call_bytes(compiled: Any) -> int:
+def call_bytes(use: Any) -> int:
     """XLA's peak for one call on one device: arguments, results and temporary arrays."""
-    use = compiled.memory_analysis()
     held = use.argument_size_in_bytes + use.output_size_in_bytes - use.alias_size_in_bytes
     return held + use.temp_size_in_bytes
 
 
 def peak_bytes(program: Program, layout: Layout) -> int:
     """XLA's peak on one device, over starting, training and evaluating."""
-    peaks = [call_bytes(x) for x in (program.begin, *program.loops.values())]
+    peaks = [call_bytes(program.memory[x]) for x in (program.begin, *program.loops.values())]
     if program.evaluate:  # The state is there, whatever the evaluation reads of it.
-        scoring = program.evaluate.memory_analysis()
+        scoring = program.memory[program.evaluate]
         run = program.template
         held = nbytes(run if program.evaluates_early else without_bulk(run.state))
         held = held * layout.width // layout.slots
-        held += program.begin.memory_analysis().argument_size_in_bytes
+        held += program.memory[program.begin].argument_size_in_bytes
         held = max(held, scoring.argument_size_in_bytes)
         peaks.append(held + scoring.output_size_in_bytes + scoring.temp_size_in_bytes)
     return max(peaks)

@@ -31,6 +31,7 @@ class Program(NamedTuple):
     pace: Pace | None
     evaluate: Any  # (arguments, State, which episodes) -> means by name
     template: loop.Run  # shapes and dtypes, over all slots
+    memory: dict[Any, Any]  # XLA's account of each function. Asking for one takes milliseconds.
     evaluates_early: bool = False  # while the replay buffers are still held
 
     def advance(
@@ -113,4 +114,6 @@ def _compile(
         if not all(x.done() for x in loops.values()):
             importlib.import_module("pandas")  # The results need it, and Python is idle now.
         compiled = {stride: x.result() for stride, x in loops.items()}
-        return Program(first.result(), compiled, pace, last and last.result(), run)
+        start, score = first.result(), last and last.result()
+    memory = {x: x.memory_analysis() for x in (start, *compiled.values(), score) if x}
+    return Program(start, compiled, pace, score, run, memory)

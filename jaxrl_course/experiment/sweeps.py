@@ -16,7 +16,7 @@ def checked_sweep(sweep: Any) -> Sweep:
     if sweep is None:
         return {}
     if isinstance(sweep, Mapping):
-        return {name: _axis(name, values) for name, values in sweep.items()}
+        return {name: axis(name, values) for name, values in sweep.items()}
     points = list(sweep) if isinstance(sweep, Iterable) else []
     if not points or not all(isinstance(point, Mapping) for point in points):
         raise InputError(
@@ -26,14 +26,14 @@ def checked_sweep(sweep: Any) -> Sweep:
     return [{name: plain(value) for name, value in point.items()} for point in points]
 
 
-def _axis(name: str, values: Any) -> list[Any]:
+def axis(name: str, values: Any, argument: str = "sweep") -> list[Any]:
     listable = isinstance(values, Iterable) and not isinstance(values, str)
-    axis = [plain(value) for value in values] if listable else []
-    if not axis:
-        raise InputError(f"sweep needs a list of values for {name}, got {values!r}.")
-    if any(value in axis[:i] for i, value in enumerate(axis)):
-        raise InputError(f"sweep lists a value of {name} twice.")
-    return axis
+    listed = [plain(value) for value in values] if listable else []
+    if not listed:
+        raise InputError(f"{argument} needs a list of values for {name}, got {values!r}.")
+    if any(value in listed[:i] for i, value in enumerate(listed)):
+        raise InputError(f"{argument} lists a value of {name} twice.")
+    return listed
 
 
 def count(sweep: Sweep) -> int:

@@ -42,20 +42,17 @@ def load(path: str | os.PathLike[str], network: Any) -> Policy:
     arrays = npz.read(Path(path).expanduser(), _WHAT)
     if missing := [name for name in (_VERSION, _DESCRIPTION) if name not in arrays]:
         raise InputError(f"{path} is not {_WHAT}: it has no {missing[0]}.")
+    if arrays[_VERSION].dtype.kind not in "iu" or arrays[_VERSION].ndim:
+        raise InputError(f"{path} is not {_WHAT}: its {_VERSION} is not a whole number.")
+    files.check_version(path, int(arrays[_VERSION]), FORMAT_VERSION)
     try:
-        version = int(arrays[_VERSION])
-        if version <= FORMAT_VERSION:
-            description = json.loads(str(arrays[_DESCRIPTION]))
-            return _working(parts.put_together(description, arrays, network))
+        description = json.loads(str(arrays[_DESCRIPTION]))
+        return _working(parts.put_together(description, arrays, network))
     except parts.NeedsNetwork as error:
         raise InputError(f"{path} {error}.") from None
     except Exception as error:  # Whatever a file's contents make Flax or JAX raise.
         fault = "is damaged" if network is None else "is damaged, or does not fit this network"
         raise InputError(f"{path} {fault}: {one_line(error)}") from error
-    raise InputError(
-        f"{path} has format version {version}, and this jaxrl-course reads up to version "
-        f"{FORMAT_VERSION}. Upgrade jaxrl-course to open it."
-    )
 
 
 def _working(policy: Policy) -> Policy:

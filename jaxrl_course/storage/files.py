@@ -1,4 +1,4 @@
-"""Writing the plain files of a run folder."""
+"""What the stored files share: their paths, their versions, and being replaced whole."""
 
 import os
 import re
@@ -45,3 +45,11 @@ def replace_table(path: Path, table: Any) -> None:
 def _inert(cell: Any) -> Any:
     """Keep a spreadsheet from running a user's text as a formula."""
     return f"'{cell}" if isinstance(cell, str) and cell.startswith(tuple("=+-@\t\r")) else cell
+
+
+def check_version(path: str | os.PathLike[str], version: int, newest: int) -> None:
+    if not 1 <= version <= newest:
+        raise InputError(
+            f"{path} has format version {version}, and this jaxrl-course reads up to version "
+            f"{newest}. Upgrade jaxrl-course to open it."
+        )

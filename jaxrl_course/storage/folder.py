@@ -60,20 +60,13 @@ class Folder:
             version = int(manifest["format_version"])
         except (ValueError, KeyError, TypeError) as error:
             raise InputError(f"{file} is damaged, or is not a run's manifest: {error}.") from error
-        self._check_version(version)
+        files.check_version(self.path, version, migrations.FORMAT_VERSION)
         manifest |= {name: x for name, x in _SINCE_VERSION_2.items() if name not in manifest}
         if missing := [name for name in (*IDENTITY, "waves") if name not in manifest]:
             raise InputError(f"{file} is damaged: it has no {', '.join(missing)}.")
         self.manifest = migrations.upgrade_description(manifest)
         self.manifest["format_version"] = migrations.FORMAT_VERSION
         return self.manifest
-
-    def _check_version(self, version: int) -> None:
-        if not 1 <= version <= migrations.FORMAT_VERSION:
-            raise InputError(
-                f"{self.path} has format version {version}, and this jaxrl-course reads up to "
-                f"version {migrations.FORMAT_VERSION}. Upgrade jaxrl-course to open it."
-            )
 
     def save(self, wave: int, iteration: int, run: Arrays, replay: Arrays) -> None:
         """Add a checkpoint. Each has its own version, since a resumed folder holds older ones."""
@@ -91,7 +84,7 @@ class Folder:
         self.restored[wave] = iteration
         arrays = parts["run"] | parts.get("replay", {})
         version = int(arrays.pop(_VERSION, [1])[0])
-        self._check_version(version)
+        files.check_version(self.path, version, migrations.FORMAT_VERSION)
         count = len(self.manifest["waves"][wave])  # Its runs come first in that of a wider wave.
         return iteration, {name: x[:count] for name, x in arrays.items()}, version
 

@@ -1,0 +1,54 @@
+"""The folder of a search or a suite: one JSON record, beside tables and run folders."""
+
+import contextlib
+import json
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from jaxrl_course.core.errors import InputError
+from jaxrl_course.storage import files, migrations
+from jaxrl_course.storage.folder import MANIFEST, Folder
+
+FORMAT_VERSION = 1
+
+
+class StudyFolder:
+    """`record` names its JSON file, and `others` all else that it will replace."""
+
+    def __init__(self, path: str | os.PathLike[str], record: str, others: Sequence[str]) -> None:
+        self.folder, self.others = Folder(path), others
+        self.path, self.file = self.folder.path, self.folder.path / record
+
+    @contextlib.contextmanager
+    def claimed(self) -> Iterator[dict[str, Any] | None]:
+        """Lock the folder. Gives its record, or None if it is new."""
+        with self.folder.locked():
+            if self.file.exists():
+                yield self._read()
+                return
+            for name in (MANIFEST, *self.others):
+                if (self.path / name).exists():
+                    raise InputError(
+                        f"{self.path} has {name} but no {self.file.name}. Choose another directory."
+                    )
+            yield None
+
+    def write(self, record: dict[str, Any]) -> None:
+        self.write_text(self.file.name, json.dumps({"format_version": FORMAT_VERSION, **record}))
+
+    def write_text(self, name: str, text: str) -> None:
+        if self.folder.writes:
+            files.replace_file(self.path / name, lambda file: file.write(text.encode()))
+
+    def damaged(self, error: Exception) -> InputError:
+        return InputError(f"{self.file} is damaged, or is not ours: {error}.")
+
+    def _read(self) -> dict[str, Any]:
+        try:
+            record = json.loads(self.file.read_bytes())
+            version = int(record["format_version"])
+        except (ValueError, KeyError, TypeError) as error:
+            raise self.damaged(error) from error
+        files.check_version(self.file, version, FORMAT_VERSION)
+        return migrations.upgrade_description(record)

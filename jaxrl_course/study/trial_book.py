@@ -1,0 +1,84 @@
+"""The trials of a search so far, kept in its folder if it has one."""
+
+import contextlib
+import os
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+from jaxrl_course.core.errors import InputError
+from jaxrl_course.experiment.describe import describe, differences
+from jaxrl_course.storage.folder import Folder
+from jaxrl_course.storage.study_folder import StudyFolder
+from jaxrl_course.study.search_space import SearchSpace
+from jaxrl_course.study.trials import REFUSED, Trial
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+RECORD, TABLE, CONFIRMED, UNTUNED = "study.json", "trials.csv", "confirmed", "untuned"
+
+
+class TrialBook:
+    def __init__(
+        self, directory: str | os.PathLike[str] | None, space: SearchSpace, plan: dict[str, Any]
+    ) -> None:
+        self.space, self.plan, self.trials = space, plan, list[Trial]()
+        self.store = None
+        if directory is not None:
+            self.store = StudyFolder(directory, RECORD, (TABLE, CONFIRMED, UNTUNED))
+
+    def __enter__(self) -> Self:
+        with contextlib.ExitStack() as stack:
+            if self.store and (record := stack.enter_context(self.store.claimed())):
+                self.trials = self._read(self.store, record)
+                self.store.folder.write_table(TABLE, self.table())
+            self.lock = stack.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.lock.close()
+
+    def add(self, trials: list[Trial]) -> None:
+        self.trials += trials
+        if self.store:
+            rows = [trial._asdict() for trial in self.trials]
+            self.store.write({"search": self._identity(), "trials": rows})
+            self.store.folder.write_table(TABLE, self.table())
+
+    def run_folder(self, name: str) -> Folder | None:
+        return self.store and Folder(self.store.path / name)
+
+    def table(self) -> "pd.DataFrame":
+        import pandas as pd
+
+        return pd.DataFrame(
+            {
+                "trial": number,
+                **self.space.labels(trial.draw),
+                "state": trial.state,
+                "steps": trial.steps,
+                "score": np.nan if trial.state == REFUSED else trial.rank[0],
+                "diverged": trial.returns.count(None),
+            }
+            for number, trial in enumerate(self.trials)
+        )
+
+    def _identity(self) -> dict[str, Any]:
+        names = "agent", "task", "steps", "seeds", "eval_episodes"
+        parts = {name: getattr(self.space.experiment, name) for name in names}
+        parts |= {"space": self.space.marked, **self.plan}
+        return {name: describe(part, {}) for name, part in parts.items()}
+
+    def _read(self, store: StudyFolder, record: dict[str, Any]) -> list[Trial]:
+        try:
+            found = list(differences(record["search"], self._identity()))
+            trials = [Trial(**row) for row in record["trials"]]
+        except (KeyError, TypeError) as error:
+            raise store.damaged(error) from error
+        if found:
+            raise InputError(
+                f"{store.path} holds a different search: {'; '.join(found)}. "
+                "Choose another directory."
+            )
+        return trials

@@ -1,0 +1,75 @@
+"""Train a batch of trials side by side, and stop the poor ones early."""
+
+import dataclasses
+import warnings
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxrl_course.analysis.stats import middle_mean
+from jaxrl_course.experiment.definition import Experiment
+from jaxrl_course.experiment.launch import carry_out
+from jaxrl_course.experiment.stage import Stage
+from jaxrl_course.study.search_space import Draw, SearchSpace
+
+COMPLETE, PRUNED, REFUSED = "complete", "pruned", "refused"
+PAUSES = (1 / 3, 2 / 3)  # shares of the steps. At each, the trials below the median stop.
+
+
+class Trial(NamedTuple):
+    draw: Draw
+    state: str
+    pauses: int = 0  # that it came through
+    steps: int = 0  # of each seed
+    returns: tuple[float | None, ...] = ()  # of each seed, when it stopped; None if it diverged
+
+    @property
+    def rank(self) -> tuple[float, float]:
+        """The interquartile mean, and the mean to settle ties."""
+        returns = np.array([-np.inf if x is None else x for x in self.returns or [None]])
+        return float(middle_mean(returns)), float(returns.mean())
+
+
+def race(
+    space: SearchSpace, draws: list[Draw], width: int, prune: bool, **options: Any
+) -> list[Trial]:
+    """`width` is the runs in a wave, and `options` are those of `carry_out`."""
+    trials = [Trial(draw, REFUSED) for draw in draws]
+    entered = [place for place, draw in enumerate(draws) if _can_train(space, draw)]
+    points = [space.settings(draws[place]) for place in entered]
+    experiment, seeds = dataclasses.replace(space.experiment, sweep=points), space.experiment.seeds
+    # The runs of each trial that is still going.
+    going = {x: range(i * len(seeds), (i + 1) * len(seeds)) for i, x in enumerate(entered)}
+    paused = {}
+    for pauses, share in enumerate((*PAUSES, 1.0) if prune else (1.0,)):
+        if not going:
+            break
+        stage = Stage([run for runs in going.values() for run in runs], width, share, paused)
+        with warnings.catch_warnings():  # The table says the first, and the manual the second.
+            warnings.filterwarnings("ignore", ".* runs diverged|A Gymnasium environment cannot")
+            result = carry_out(experiment, None, stage, progress=False, **options)
+        paused = {run: outcome for outcome in result._outcomes for run in outcome.runs}
+        returns = [None if np.isnan(x) else float(x) for x in result.returns]
+        for place, runs in going.items():
+            state, steps = PRUNED if share < 1 else COMPLETE, round(result._steps[runs].mean())
+            trials[place] = Trial(
+                draws[place], state, pauses, steps, tuple(returns[x] for x in runs)
+            )
+        ranks = sorted(trials[place].rank for place in going)
+        # A trial that ties with the median goes on, since nothing yet tells them apart.
+        median = ranks[len(ranks) // 2]
+        going = {place: runs for place, runs in going.items() if trials[place].rank >= median}
+    return trials
+
+
+def _can_train(space: SearchSpace, draw: Draw) -> bool:
+    """Each value is sound, but some may not go together, such as minibatches and num_envs."""
+    alone: Experiment = dataclasses.replace(space.experiment, sweep=[space.settings(draw)])
+    try:
+        alone.variant(0)
+        if not space.is_traced:
+            alone.check()
+    except ValueError as error:  # as a user's own `validate` and `check` raise
+        warnings.warn(f"The trial {space.labels(draw)} is left out: {error}", stacklevel=1)
+        return False
+    return True

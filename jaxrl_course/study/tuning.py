@@ -1,0 +1,140 @@
+"""Search an agent's settings: ask Optuna for a batch of trials, train them, tell it the scores."""
+
+import contextlib
+import dataclasses
+import math
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import jax
+from tqdm.auto import tqdm
+
+from jaxrl_course.backends.hardware import Hardware
+from jaxrl_course.core.errors import InputError
+from jaxrl_course.core.imports import import_extra
+from jaxrl_course.core.settings import POSITIVE, checked
+from jaxrl_course.envs.check import check_indices
+from jaxrl_course.experiment.definition import Experiment
+from jaxrl_course.experiment.launch import carry_out
+from jaxrl_course.experiment.stage import Stage
+from jaxrl_course.study.search_space import Draw, SearchSpace
+from jaxrl_course.study.trial_book import CONFIRMED, UNTUNED, TrialBook
+from jaxrl_course.study.trials import COMPLETE, PAUSES, PRUNED, Trial, race
+from jaxrl_course.study.tuned import Study
+
+
+def tune(
+    agent: Any,
+    task: Any,
+    space: Mapping[str, Any],
+    steps: int | None = None,
+    trials: int = 32,
+    seeds: int | Iterable[int] = 4,
+    *,
+    batch: int | None = None,
+    prune: bool = True,
+    confirm: int = 16,
+    directory: str | os.PathLike[str] | None = None,
+    eval_episodes: int = 32,
+    progress: bool = True,
+    memory_limit: int | None = None,
+) -> Study:
+    """Find the settings with the highest interquartile mean return. It needs the `tune` extra.
+
+    Args:
+        space: For each setting, `(low, high)`, `(low, high, "log")` or a list of choices.
+        trials: How many settings to try, each on all of `seeds`.
+        batch: Trials that train together. Optuna learns only between batches. By default, a
+            quarter of the trials, and at least 8.
+        prune: Stop the poorer half of a batch after a third of the steps, and again after two.
+        confirm: How many new seeds train the winner, and the untuned agent beside it.
+        directory: Where each batch is noted. The same call goes on from there.
+
+    The other arguments are those of `run`.
+    """
+    experiment = Experiment.of(agent, task, steps, seeds, None, eval_episodes, 100)
+    checked("eval_episodes", eval_episodes, "int", POSITIVE)
+    count, confirm = (
+        checked(*x, "int", POSITIVE) for x in [("trials", trials), ("confirm", confirm)]
+    )
+    batch = min(count, checked("batch", batch, "int | None", POSITIVE) or max(8, -(-count // 4)))
+    prune, searched = checked("prune", prune, "bool"), SearchSpace(space, experiment)
+    experiment.check()
+    check_indices(experiment.task)
+    new_seeds = experiment.grown(None, len(experiment.seeds) + confirm).seeds[-confirm:]
+    optuna = import_extra("optuna", "tune", "Tuning")
+    width = _width(searched, batch, prune)
+
+    plan = {"trials": count, "batch": batch, "prune": prune, "confirm": confirm}
+    with TrialBook(directory, searched, plan) as book:
+        shown = progress and not jax.process_index()
+        with tqdm(total=count, initial=len(book.trials), unit="trial", disable=not shown) as bar:
+            while len(book.trials) < count:
+                draws = _ask(optuna, searched, book.trials, min(batch, count - len(book.trials)))
+                book.add(race(searched, draws, width, prune, memory_limit=memory_limit))
+                bar.update(len(draws))
+
+        best = searched.settings(_winner(book.trials).draw)
+        _, tuned, tuned_task = dataclasses.replace(experiment, sweep=[best]).variants[0]
+        untuned = dataclasses.replace(experiment, seeds=new_seeds)
+        both = {
+            CONFIRMED: dataclasses.replace(untuned, agent=tuned, task=tuned_task),
+            UNTUNED: untuned,
+        }
+        stage, options = (
+            Stage(range(confirm), width),
+            {"progress": shown, "memory_limit": memory_limit},
+        )
+        results = [carry_out(x, book.run_folder(k), stage, **options) for k, x in both.items()]
+        return Study(best, book.table(), *results)
+
+
+def _width(space: SearchSpace, batch: int, prune: bool) -> int:
+    """The runs in a wave. One width serves the whole search, so that it compiles once.
+
+    A CPU is as fast with narrow waves, and can then leave out the trials that have stopped.
+    """
+    seeds = len(space.experiment.seeds)
+    if not space.is_traced:  # Any trial may be alone with its program.
+        return seeds
+    narrow = prune and not Hardware.current().batches_runs
+    return seeds * (math.ceil(batch / 2 ** len(PAUSES)) if narrow else batch)
+
+
+def _ask(optuna: Any, space: SearchSpace, told: list[Trial], count: int) -> list[Draw]:
+    """The next trials follow from those told alone, so a search that resumes asks for the same."""
+    distributions, states = space.distributions(optuna), optuna.trial.TrialState
+    sampler = optuna.samplers.TPESampler(seed=(space.experiment.seeds[0] + len(told)) % 2**32)
+    with _quietly(optuna):
+        study = optuna.create_study(direction="maximize", sampler=sampler)
+    for trial in told:
+        score = trial.rank[0]  # A refused trial counts as the worst, so that Optuna avoids it.
+        outcome = {"state": states.PRUNED} if trial.state != COMPLETE else {"value": score}
+        reached = {trial.pauses: score} if trial.state == PRUNED else {}
+        study.add_trial(
+            optuna.trial.create_trial(
+                params=trial.draw,
+                distributions=distributions,
+                intermediate_values=reached,
+                **outcome,
+            )
+        )
+    return [study.ask(distributions).params for _ in range(count)]
+
+
+@contextlib.contextmanager
+def _quietly(optuna: Any) -> Iterator[None]:
+    before = optuna.logging.get_verbosity()
+    optuna.logging.set_verbosity(optuna.logging.WARNING)
+    try:
+        yield
+    finally:
+        optuna.logging.set_verbosity(before)
+
+
+def _winner(trials: list[Trial]) -> Trial:
+    scored = [x for x in trials if x.state == COMPLETE and math.isfinite(x.rank[0])]
+    if not scored:
+        raise InputError("Every trial diverged or was left out, so none is best. Change the space.")
+    return max(scored, key=lambda trial: trial.rank)
