@@ -73,11 +73,13 @@ def test_the_callback_gets_every_row_once(tmp_path):
     import pandas as pd
 
     seen, log = [], rl.tensorboard(tmp_path)
-    result = quiet(AGENT, TASK, 128 * 45, 4, callback=lambda rows: (seen.append(rows), log(rows)))
+    options = {"evaluations": 5, "callback": lambda rows: (seen.append(rows), log(rows))}
+    result = quiet(AGENT, TASK, 128 * 45, 4, **options)
     assert len(seen) > 1
     assert pd.concat(seen).sort_values(["run", "step"]).reset_index(drop=True).equals(result.curves)
     (events,) = tmp_path.iterdir()
     assert events.read_bytes().count(b"entropy/run-3") == 45
+    assert events.read_bytes().count(b"evaluation/episode_return/run-3") == 5
 
 
 def test_one_diverged_run_is_marked_and_spoils_no_other():
