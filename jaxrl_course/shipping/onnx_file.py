@@ -27,8 +27,9 @@ def export(policy: Policy, path: str | os.PathLike[str]) -> None:
     if path.exists() and path.suffix.lower() != ".onnx":
         raise InputError(f"{path} exists and is not an .onnx file, so it is not replaced.")
     jax2onnx = import_extra("jax2onnx", "onnx", "Exporting a policy")
-    # It warns, with tracebacks, of plug-ins for other libraries that this JAX cannot import.
-    logging.getLogger("jax2onnx.plugins.plugin_system").setLevel(logging.ERROR)
+    # These warn of plug-ins for other libraries, and of inner values whose types are left implied.
+    for noisy in ("jax2onnx.plugins.plugin_system", "onnx_ir.serde"):
+        logging.getLogger(noisy).setLevel(logging.ERROR)
     given = _inputs(policy)
     shapes, structure = jax.tree.flatten(given)
 

@@ -57,7 +57,7 @@ def load(path: str | os.PathLike[str], network: Any) -> Policy:
 
 def _working(policy: Policy) -> Policy:
     """`policy`, once its arrays are known to be just those that its network and spaces need."""
-    network = getattr(policy.network, "atoms", policy.network)
+    network: Any = getattr(policy.network, "atoms", policy.network)
     if hasattr(network, "model"):
         needed = jax.eval_shape(network.init, jax.random.key(0))
         if jax.tree.map(jnp.shape, needed) != jax.tree.map(jnp.shape, network.params):

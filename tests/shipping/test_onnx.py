@@ -33,6 +33,7 @@ for size in sys.argv[1:]:
 def assert_onnx_acts_alike(policy, batches, folder):
     pytest.importorskip("jax2onnx")
     policy.export(folder / "policy.onnx")
+    pytest.importorskip("onnx").checker.check_model(folder / "policy.onnx", full_check=True)
     for size, obs in batches.items():
         named = {"obs": obs, **(obs if isinstance(obs, dict) else {})}
         np.savez(folder / f"in-{size}.npz", **checkpoint.flatten(named))
