@@ -56,6 +56,7 @@ from jaxrl_course.envs.wrappers import Randomize as Randomize
 from jaxrl_course.envs.wrappers import StackObservations as StackObservations
 from jaxrl_course.experiment.evaluation import evaluate as evaluate
 from jaxrl_course.experiment.loggers import tensorboard as tensorboard
+from jaxrl_course.experiment.loggers import wandb as wandb
 from jaxrl_course.experiment.playback import replay_records as replay_records
 from jaxrl_course.experiment.progress import Progress as Progress
 from jaxrl_course.experiment.recording import record as record
@@ -69,5 +70,6 @@ from jaxrl_course.rollout.modes import collect as collect
 from jaxrl_course.storage.dataset import Dataset as Dataset
 from jaxrl_course.storage.logs import read_logs as read_logs
 from jaxrl_course.study.compare import compare as compare
+from jaxrl_course.study.suite import suite as suite
 from jaxrl_course.study.tuned import Study as Study
 from jaxrl_course.study.tuning import tune as tune

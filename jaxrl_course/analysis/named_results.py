@@ -22,11 +22,18 @@ def by_name(results: Any, alone: str | None = None) -> dict[str, Any]:
     elif isinstance(results, str) or not isinstance(results, Iterable):
         named = {_agent(results) if alone is None else alone: only(results)}
     else:
-        named, seen = {}, Counter[str]()
-        for result in results:
-            seen[name := _agent(result)] += 1
-            named[name if seen[name] == 1 else f"{name} {seen[name]}"] = result
+        listed = list(results)
+        named = dict(zip(numbered(map(_agent, listed)), listed, strict=True))
     return named
+
+
+def numbered(names: Iterable[str]) -> list[str]:
+    """A name that has come before gets a number, from 2."""
+    found, seen = [], Counter[str]()
+    for name in names:
+        seen[name] += 1
+        found.append(name if seen[name] == 1 else f"{name} {seen[name]}")
+    return found
 
 
 def _agent(result: Any) -> str:

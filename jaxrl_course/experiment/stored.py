@@ -117,6 +117,16 @@ def as_it_began(folder: Folder, experiment: Experiment) -> Experiment:
     return experiment
 
 
+def with_the_folders_seeds(folder: Folder, experiment: Experiment) -> Experiment:
+    """`experiment` as what has grown out of the folder's, by any seeds that the folder lacks."""
+    if not folder.begun:
+        return experiment
+    held = dataclasses.replace(experiment, seeds=folder.read()["seeds"], earlier=_earlier(folder))
+    if folder.manifest["steps"] != experiment.steps:
+        return experiment  # to be refused by what differs
+    return held.grown(None, experiment.seeds)
+
+
 @contextlib.contextmanager
 def claim(folder: Folder, experiment: Experiment, waves: Sequence[Sequence[int]]) -> Iterator[None]:
     """Lock the folder, and start `experiment` in it or confirm that it holds the same one.

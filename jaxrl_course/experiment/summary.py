@@ -51,7 +51,7 @@ def as_html(title: str, table: "pd.DataFrame") -> str:
 
 def _shown(table: "pd.DataFrame") -> tuple["pd.DataFrame", str]:
     """The table, with a note in place of intervals that are missing."""
-    if "iqm" not in table or table["runs"].min() >= stats.FEWEST_RUNS:
+    if "iqm" not in table or min(table["runs"]) >= stats.FEWEST_RUNS:
         return table, ""
     note = f"Too few seeds for an interval: it takes {stats.FEWEST_RUNS}."
     return table.drop(columns=["low", "high"]), note

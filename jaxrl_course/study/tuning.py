@@ -55,23 +55,22 @@ def tune(
     """
     experiment = Experiment.of(agent, task, steps, seeds, None, eval_episodes, 100)
     checked("eval_episodes", eval_episodes, "int", POSITIVE)
-    count, confirm = (
-        checked(*x, "int", POSITIVE) for x in [("trials", trials), ("confirm", confirm)]
-    )
-    batch = min(count, checked("batch", batch, "int | None", POSITIVE) or max(8, -(-count // 4)))
+    count = checked("trials", trials, "int", POSITIVE)
+    confirm = checked("confirm", confirm, "int", POSITIVE)
+    size = min(count, checked("batch", batch, "int | None", POSITIVE) or max(8, -(-count // 4)))
     prune, searched = checked("prune", prune, "bool"), SearchSpace(space, experiment)
     experiment.check()
     check_indices(experiment.task)
     new_seeds = experiment.grown(None, len(experiment.seeds) + confirm).seeds[-confirm:]
     optuna = import_extra("optuna", "tune", "Tuning")
-    width = _width(searched, batch, prune)
+    width = _width(searched, size, prune)
 
-    plan = {"trials": count, "batch": batch, "prune": prune, "confirm": confirm}
+    plan = {"trials": count, "batch": size, "prune": prune, "confirm": confirm}
     with TrialBook(directory, searched, plan) as book:
         shown = progress and not jax.process_index()
         with tqdm(total=count, initial=len(book.trials), unit="trial", disable=not shown) as bar:
             while len(book.trials) < count:
-                draws = _ask(optuna, searched, book.trials, min(batch, count - len(book.trials)))
+                draws = _ask(optuna, searched, book.trials, min(size, count - len(book.trials)))
                 book.add(race(searched, draws, width, prune, memory_limit=memory_limit))
                 bar.update(len(draws))
 

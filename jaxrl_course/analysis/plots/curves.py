@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 from scipy.special import stdtrit
@@ -89,5 +90,28 @@ def diagnostics(result: Any) -> Figure:
             ax.set_ylim(max(ax.get_ylim()[0], -1), 1.02)
         if ax is not grid[0]:
             ax.set_title("", loc="right")
+            ax.legend([], frameon=False)
+    return grid[0].figure
+
+
+def by_task(results: dict[str, dict[str, Any]]) -> Figure:
+    """A panel of returns for each task. The results are by name, and then by task."""
+    tasks = list(next(iter(results.values())))
+    columns = min(3, len(tasks))
+    grid = panels(-(-len(tasks) // columns), columns, (4.6, 3.2))
+    for ax in grid[len(tasks) :]:
+        ax.set_visible(False)
+    for ax, task in zip(grid, tasks, strict=False):
+        own = {name: x[task] for name, x in results.items()}
+        # An agent that learns from logs has no returns to draw, unless it was evaluated.
+        drawn = {k: x for k, x in own.items() if "episode_return" in x.curves or len(x.evaluations)}
+        ax.set_prop_cycle(
+            color=[to_hex(f"C{i}") for i, name in enumerate(own) if name in drawn] or ["k"]
+        )
+        learning_curves(drawn, ax=ax)
+        ax.figure.suptitle(ax.get_title("right"), x=0.99, ha="right", size="small", color="0.4")
+        ax.set_title("", loc="right")
+        ax.set_title(plain(task))
+        if ax is not grid[0]:
             ax.legend([], frameon=False)
     return grid[0].figure

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from jaxrl_course.analysis import stats
+from jaxrl_course.analysis import across_tasks, stats
 from jaxrl_course.analysis.named_results import by_name, check_evaluated, only
-from jaxrl_course.analysis.plots.style import axes, legend, plain, series, short
+from jaxrl_course.analysis.plots.style import Series, axes, legend, panels, plain, series, short
 from jaxrl_course.core.errors import InputError
 
 
@@ -45,24 +45,55 @@ def sweep_heatmap(result: Any, *, ax: Any = None) -> Figure:
     return ax.figure
 
 
-def performance_profiles(results: Any, *, ax: Any = None) -> Figure:
-    """For each return, the share of runs above it, in a 95% bootstrap band."""
-    for name, result in by_name(results).items():
-        check_evaluated(result, name)
-    lines, ax = series(results), axes(ax)
-    every = np.concatenate([result.returns[runs] for result, runs, _ in lines])
+def performance_profiles(results: Any, *, references: Any = None, ax: Any = None) -> Figure:
+    """For each return, the share of runs above it, in a 95% bootstrap band.
+
+    Results on several tasks, and their `references`, are as for `compare`.
+    """
+    if across_tasks.spans_tasks(results, references):
+        scaled = across_tasks.scaled(results, references)
+        lines = [Series(None, range(0), {"label": plain(name)}) for name in scaled.scores]
+        scores, label = list(scaled.scores.values()), f"return, scaled by the {scaled.scale}"
+    else:
+        for name, result in by_name(results).items():
+            check_evaluated(result, name)
+        lines = series(results)
+        scores, label = [[x.result.returns[x.runs]] for x in lines], "final return"
+    ax, every = axes(ax), np.concatenate([x for tasks in scores for x in tasks])
     low, high = (
         np.percentile(every[np.isfinite(every)], [0, 100]) if np.isfinite(every).any() else (0, 1)
     )
     margin = 0.03 * (high - low) or 1.0
     levels = np.linspace(low - margin, high + margin, 120)
-    for drawn in lines:
-        profile = stats.performance_profile(drawn.result.returns[drawn.runs], levels.tolist())
+    for drawn, tasks in zip(lines, scores, strict=True):
+        profile = stats.performance_profile(tasks, levels.tolist())
         (line,) = ax.step(levels, profile.value, where="mid", **drawn.style)
         ax.fill_between(levels, profile.low, profile.high, step="mid", **drawn.band(line))
-    ax.set(xlabel="final return", ylabel="share of runs above it", ylim=(-0.02, 1.02))
-    legend(ax)
+    ax.set(xlabel=label, ylabel="share of runs above it", ylim=(-0.02, 1.02))
+    legend(ax, "lower left")
     return ax.figure
+
+
+def intervals(table: Any) -> Figure:
+    """From `compare` over tasks: each interquartile mean, and its chance of beating the first."""
+    names, rival = [plain(name) for name in table["name"]], "beats_baseline" in table
+    shown = [(("iqm", "low", "high"), f"interquartile mean, scaled by the {table['scale'][0]}")]
+    shown += [
+        (("beats_baseline", "beats_low", "beats_high"), f"chance of beating {names[0]}")
+    ] * rival
+    grid = panels(1, len(shown), (4.8, 1.0 + 0.4 * len(names)), sharey=True)
+    for ax, (columns, label) in zip(grid, shown, strict=True):
+        for place, (value, low, high) in enumerate(table[list(columns)].to_numpy()):
+            ax.plot(
+                [low, high], [place] * 2, color=f"C{place}", lw=8, alpha=0.35, solid_capstyle="butt"
+            )
+            ax.plot(value, place, "o", color=f"C{place}")
+        ax.set_yticks(range(len(names)), names)
+        ax.set(xlabel=label, ylim=(len(names) - 0.5, -0.5))
+    if rival:
+        grid[1].axvline(0.5, color="0.6", linestyle="--")
+        grid[1].set_xlim(-0.02, 1.02)
+    return grid[0].figure
 
 
 def calibration(fit: Any, *, ax: Any = None) -> Figure:

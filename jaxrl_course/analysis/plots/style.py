@@ -75,7 +75,8 @@ def series(results: Any) -> list[Series]:
     return found
 
 
-def legend(ax: Any) -> None:
+def legend(ax: Any, place: str | None = None) -> None:
     if ax.get_legend_handles_labels()[1]:
         crowded = sum(line.get_linestyle() != "--" for line in ax.lines) > MOST_COLOURS
-        ax.legend(frameon=crowded, fontsize="small", loc="lower right" if crowded else "best")
+        place = place or ("lower right" if crowded else "best")
+        ax.legend(frameon=crowded, fontsize="small", loc=place)

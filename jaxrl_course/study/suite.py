@@ -1,0 +1,103 @@
+"""Every agent on every task, in one folder."""
+
+import hashlib
+import os
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from jaxrl_course.analysis.across_tasks import References, checked_references
+from jaxrl_course.analysis.named_results import numbered
+from jaxrl_course.catalog import registry
+from jaxrl_course.catalog.presets import preset_steps
+from jaxrl_course.core.errors import InputError
+from jaxrl_course.core.settings import POSITIVE, checked
+from jaxrl_course.experiment.definition import Experiment
+from jaxrl_course.experiment.launch import carry_out
+from jaxrl_course.experiment.stored import with_the_folders_seeds
+from jaxrl_course.storage.folder import Folder
+from jaxrl_course.storage.study_folder import StudyFolder
+from jaxrl_course.study import suite_report
+
+RECORD, RUNS = "suite.json", "runs"
+
+
+def suite(
+    agents: Mapping[str, Any] | Iterable[Any],
+    tasks: Mapping[str, Any] | Iterable[Any],
+    steps: int | Mapping[str, int] | None = None,
+    seeds: int | Iterable[int] = 5,
+    *,
+    directory: str | os.PathLike[str],
+    references: References | None = None,
+    evaluations: int = 0,
+    eval_episodes: int = 128,
+    **options: Any,
+) -> suite_report.Results:
+    """Train every agent on every task, and write a table and figures. Returns what `compare` takes.
+
+    `agents` and `tasks` are lists, or dictionaries by the names to show. An agent may also be a
+    function from a task to an agent. `steps` may be a dictionary by task; by default all get the
+    most that any of their presets takes. The same call resumes, and one with more agents, tasks
+    or seeds trains only those. `options` are as for `resume`.
+    """
+    agents = _named("agents", agents, lambda x: x if isinstance(x, str) else type(x).__name__)
+    tasks = _named("tasks", tasks, lambda x: registry.make(x).name)
+    if suite_report.ALL_TASKS in tasks:
+        raise InputError(f"{suite_report.ALL_TASKS!r} is the table's last row. Rename that task.")
+    references = None if references is None else checked_references(references, list(tasks))
+    seeds = list(seeds) if isinstance(seeds, Iterable) else seeds
+    sizes = checked("eval_episodes", eval_episodes, "int", POSITIVE), 100, evaluations
+    store = StudyFolder(directory, RECORD, (RUNS, *suite_report.FILES))
+
+    planned = {}
+    for task_name, given in tasks.items():
+        task = registry.make(given)
+        wanted = steps.get(task_name) if isinstance(steps, Mapping) else steps
+        budget = equal_steps(wanted, agents.values(), task)
+        for name, agent in agents.items():
+            folder = Folder(store.path / RUNS / _file_name(name) / _file_name(task_name))
+            experiment = Experiment.of(
+                agent(task) if callable(agent) else agent, task, budget, seeds, None, *sizes
+            )
+            experiment.check()  # All are checked before any is trained.
+            planned[name, task_name] = experiment, folder
+
+    results: suite_report.Results = {name: {} for name in agents}
+    with store.claimed():
+        places = [
+            {"agent": name, "task": task, "folder": folder.path.relative_to(store.path).as_posix()}
+            for (name, task), (_, folder) in planned.items()
+        ]
+        store.write({"runs": places, "references": references})
+        for (name, task), (experiment, folder) in planned.items():
+            results[name][task] = carry_out(
+                with_the_folders_seeds(folder, experiment), folder, **options
+            )
+        suite_report.write(store, results, references)
+    return results
+
+
+def equal_steps(steps: Any, agents: Iterable[Any], task: Any) -> Any:
+    """`steps`, or else the most that any named agent's preset takes, so that all get the same."""
+    presets = (preset_steps(agent, task) for agent in agents if isinstance(agent, str))
+    return max(presets, default=None) if steps is None else steps
+
+
+def _named(what: str, given: Any, name_of: Any) -> dict[str, Any]:
+    if not isinstance(given, Mapping):
+        listed = (
+            list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+        )
+        given = dict(zip(numbered(map(name_of, listed)), listed, strict=True))
+    folded = {checked(f"A name in {what}", name, "str").casefold() for name in given}
+    if not given or len(folded) < len(given):
+        raise InputError(f"{what} needs at least one, and names that differ in more than case.")
+    return dict(given)
+
+
+def _file_name(name: str) -> str:
+    """A name that is safe in a path. One that had to change ends in a hash, to keep it apart."""
+    safe = re.sub(r"[^A-Za-z0-9_-]+", "-", name).strip("-")[:60]
+    digest = hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()[:8]
+    return name if safe and safe == name else f"{safe or 'name'}-{digest}"
