@@ -1,4 +1,4 @@
-"""evaluate, render and compare: commands that read run folders."""
+"""evaluate, render, export and compare: commands that read run folders."""
 
 from pathlib import Path
 from typing import Any
@@ -17,16 +17,20 @@ def register(commands: Any) -> None:
     add_policy(parser)
     parser.add_argument("--seed", type=int, default=0, help="of the episode")
     parser.add_argument("--out", type=Path, metavar="FILE", help="default DIR/run-N.gif")
+    parser = command(commands, "export", export, json=False)
+    add_policy(parser, "a run folder, or a policy file")
+    parser.add_argument("--out", type=Path, metavar="FILE", required=True, help=".npz or .onnx")
     parser = command(commands, "compare", compare)
     parser.add_argument("directories", nargs="+", metavar="DIR")
     add_plot(parser, "learning curves and performance profiles")
 
 
-def add_policy(parser: Any) -> None:
-    parser.add_argument("directory", metavar="DIR", help="a run folder")
+def add_policy(parser: Any, source: str = "a run folder") -> None:
+    parser.add_argument("directory", metavar="DIR", help=source)
     parser.add_argument(
         "--run", dest="number", type=int, default=0, metavar="N", help="which of its runs"
     )
+    parser.add_argument("--best", action="store_true", help="its best policy, not its last")
 
 
 def policy_and_task(args: Arguments) -> tuple[Any, Any]:
@@ -35,7 +39,7 @@ def policy_and_task(args: Arguments) -> tuple[Any, Any]:
         raise InputError(
             f"--run must be between 0 and {len(result.returns) - 1}, got {args.number}."
         )
-    return result.policy(args.number), result.task(args.number)
+    return result.policy(args.number, best=args.best), result.task(args.number)
 
 
 def evaluate(args: Arguments) -> None:
@@ -55,6 +59,21 @@ def render(args: Arguments) -> None:
     path = args.out or Path(args.directory) / f"run-{args.number}.gif"
     score = rl.plotting.render(*policy_and_task(args), path, args.seed)
     print(f"Saved {path}: return {score:.4g}")
+
+
+def export(args: Arguments) -> None:
+    """Write a trained policy as a policy file or as ONNX."""
+    kind, from_file = args.out.suffix.lower(), Path(args.directory).expanduser().is_file()
+    if kind not in (".npz", ".onnx"):
+        raise InputError(f"{args.out} must end in .npz or .onnx.")
+    if from_file and (args.number or args.best):
+        raise InputError(
+            f"--run and --best choose in a run folder, and {args.directory} is a file."
+        )
+    policy = rl.Policy.load(args.directory) if from_file else policy_and_task(args)[0]
+    write = policy.save if kind == ".npz" else policy.export
+    write(args.out)
+    print(f"Saved {args.out}")
 
 
 def compare(args: Arguments) -> None:

@@ -5,6 +5,7 @@ import json
 from typing import Any
 
 from jaxrl_course.cli.arguments import Arguments, start_jax
+from jaxrl_course.core.errors import InputError
 
 _PREFIX = "setting:"
 
@@ -27,6 +28,17 @@ def pair(text: str) -> tuple[str, str]:
     if not equals:
         raise argparse.ArgumentTypeError(f"expected NAME=VALUE, got {text!r}")
     return name.replace("-", "_"), rest
+
+
+def pairs(text: str) -> dict[str, Any]:
+    """NAME=VALUE pairs between commas, or none at all."""
+    found = [pair(item.strip()) for item in text.split(",") if item.strip()]
+    return {name: value_of(name, rest) for name, rest in found}
+
+
+def value_of(name: str, text: str) -> Any:
+    """`value`, where one size is a list of hidden layers."""
+    return _sizes(value(text.strip())) if name == "hidden" else value(text.strip())
 
 
 def _sizes(found: Any) -> list[Any]:
@@ -68,9 +80,10 @@ def agent_settings(args: Arguments) -> dict[str, Any]:
     return given
 
 
-def sweep(args: Arguments) -> dict[str, list[Any]]:
+def sweep(args: Arguments) -> dict[str, list[Any]] | list[dict[str, Any]]:
+    if args.variant and args.sweep:
+        raise InputError("Give --sweep for a grid of settings or --variant for a list, not both.")
     lists: dict[str, list[Any]] = {}
     for name, text in args.sweep:
-        values = [value(item.strip()) for item in text.split(",")]
-        lists.setdefault(name, []).extend(map(_sizes, values) if name == "hidden" else values)
-    return lists
+        lists.setdefault(name, []).extend(value_of(name, item) for item in text.split(","))
+    return args.variant or lists

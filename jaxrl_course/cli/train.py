@@ -21,6 +21,10 @@ def register(commands: Any) -> None:
     )
     parser = command(commands, "resume", resume)
     parser.add_argument("directory", metavar="DIR")
+    parser.add_argument(
+        "--steps", type=settings.value, metavar="N", help="a new total for each run"
+    )
+    parser.add_argument("--seeds", type=int, metavar="N", help="a new total; only new ones train")
     _add_host_options(parser)
     parser = command(commands, "list", list_names)
     parser.add_argument("library", nargs="?", metavar="LIBRARY", help="list its ids instead")
@@ -33,11 +37,24 @@ def add_experiment(parser: Any) -> None:
     add("--first-seed", type=int, default=0, metavar="N", help="where they start (default 0)")
     add("--steps", type=settings.value, metavar="N", help="for each run (default: the preset's)")
     add("--sweep", metavar="NAME=A,B", help="try each value of an agent or task setting", **many)
+    add(
+        "--variant",
+        metavar="NAME=A,NAME=B",
+        help="train just these settings; give it once for each, in place of --sweep",
+        **many | {"type": settings.pairs},
+    )
     add("--task", metavar="NAME=VALUE", help="set a parameter of the task", **many)
     add("--out", metavar="DIR", help="write a run folder, or resume it")
-    add("--eval-episodes", type=int, default=128, metavar="N", help="for each final policy")
+    add("--start-from", metavar="PATH", help="begin from a run folder or a policy file")
+    add_evaluations(parser)
     add("--log-points", type=int, default=100, metavar="N", help="rows of each learning curve")
     _add_host_options(parser)
+
+
+def add_evaluations(parser: Any) -> None:
+    add, count = parser.add_argument, {"type": int, "metavar": "N"}
+    add("--evaluations", default=0, help="during training; the best policy is kept", **count)
+    add("--eval-episodes", default=128, help="in each evaluation, and the final one", **count)
 
 
 def _add_host_options(parser: Any) -> None:
@@ -45,11 +62,19 @@ def _add_host_options(parser: Any) -> None:
         "--checkpoint-seconds", type=float, default=60.0, metavar="S", help="default 60"
     )
     parser.add_argument("--tensorboard", metavar="DIR", help="also log there")
+    parser.add_argument("--wandb", metavar="PROJECT", help="also log to Weights & Biases")
     add_plot(parser, "the learning curves")
 
 
 def _host_options(args: Arguments) -> dict[str, Any]:
-    callback = rl.tensorboard(args.tensorboard) if args.tensorboard else None
+    loggers = [rl.tensorboard(args.tensorboard)] if args.tensorboard else []
+    loggers += [rl.wandb(project=args.wandb)] if args.wandb else []
+
+    def log(rows: Any) -> None:
+        for logger in loggers:
+            logger(rows)
+
+    callback = log if loggers else None
     return {"checkpoint_seconds": args.checkpoint_seconds, "callback": callback}
 
 
@@ -76,7 +101,9 @@ def run_experiment(args: Arguments, task: Any, **objects: Any) -> None:
         rl.preset_steps(args.agent, task, accelerator=large) if args.steps is None else args.steps,
         range(first, first + args.seeds) if first else args.seeds,
         sweep=settings.sweep(args),
+        start_from=args.start_from,
         directory=args.out,
+        evaluations=args.evaluations,
         eval_episodes=args.eval_episodes,
         log_points=args.log_points,
         **_host_options(args),
@@ -85,8 +112,9 @@ def run_experiment(args: Arguments, task: Any, **objects: Any) -> None:
 
 
 def resume(args: Arguments) -> None:
-    """Finish the experiment in a run folder."""
-    _report(args, rl.resume(args.directory, **_host_options(args)))
+    """Finish the experiment in a run folder, or give it more steps or seeds."""
+    more = {"steps": args.steps, "seeds": args.seeds}
+    _report(args, rl.resume(args.directory, **more, **_host_options(args)))
 
 
 def _report(args: Arguments, result: Any) -> None:
@@ -110,8 +138,12 @@ def _report(args: Arguments, result: Any) -> None:
     if "worker_utilization" in result.runs:
         data["worker_utilization"] = busy = result.runs["worker_utilization"].mean()
         speed += f"\nWorker utilization: {busy:.0%} of each step; the rest was waiting."
-    show(args, data, lambda: f"{result}\n{speed}" if seconds else str(result))
-    has_returns = args.plot and "episode_return" in result.curves
+    lines = [str(result), *[speed] * bool(seconds)]
+    if evaluated := "best_return" in result.runs:
+        data |= {"evaluations": result.evaluations, "best_returns": result.runs["best_return"]}
+        lines.insert(1, f"Best policies, on new episodes: {rl.stats.iqm(data['best_returns'])}")
+    show(args, data, lambda: "\n".join(lines))
+    has_returns = args.plot and (evaluated or "episode_return" in result.curves)
     save_plot(args.plot, result.plot if has_returns else lambda: rl.plotting.diagnostics(result))
 
 
