@@ -91,6 +91,14 @@ def test_cql_and_iql_beat_cloning():
         assert table.loc[["cql", "iql"], "low"].min() > table.loc["bc", "high"]
 
 
+@pytest.mark.trains
+def test_a_population_that_selects_beats_one_that_does_not():
+    found = main("population_based_training")
+    assert found["selected"].returns.mean() > 1.5 * found["left alone"].returns.mean()
+    rates = {name: result.runs["learning_rate"].median() for name, result in found.items()}
+    assert rates["selected"] > 3 * rates["left alone"]
+
+
 @slow
 def test_sweep_and_resume(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
