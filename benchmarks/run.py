@@ -11,6 +11,7 @@ import collecting
 import engine
 import matplotlib
 import small_methods
+import study
 import waiting
 
 from jaxrl_course.bench.measure import machine
@@ -33,6 +34,11 @@ PARTS = {
     "replay": engine.replay,
     "peak": engine.peak,
     "curves": engine.curves,
+    "evaluations": study.evaluations,
+    "tune": study.tune,
+    "tune-sb3": study.tune_beside_sb3,
+    "tune-gain": study.tune_gain,
+    "act": study.act,
     "stragglers": waiting.collectors,
     "lag": waiting.lag,
     "tabular": small_methods.tabular,

@@ -140,6 +140,20 @@ WORKLOADS: dict[str, dict[str, Any]] = {
     "solved-tuned": {"agent": "ppo", "env": "CartPole-v1", "seeds": 32, **_PRESET, "tuned": True},
 }
 
+# A search for PPO's settings. What is not named is the same by default here and in SB3.
+SEARCH: dict[str, Any] = {
+    "env": "CartPole-v1",
+    "space": {"learning_rate": (1e-4, 1e-1, "log"), "gamma": (0.9, 0.999)},
+    "steps": 24_576,
+    "trials": 64,
+    "seeds": 4,
+    "ppo": {
+        **{"num_envs": 16, "rollout_length": 64, "epochs": 4, "minibatches": 4, "entropy_coef": 0},
+        **dict.fromkeys(("normalize_observations", "normalize_rewards"), False),
+        "anneal_learning_rate": False,
+    },
+}
+
 
 def sized(name: str, backend: str) -> dict[str, Any]:
     """A workload. One of several seeds has 16 times as many on an accelerator."""
