@@ -57,9 +57,7 @@ def suite(
         budget = equal_steps(wanted, agents.values(), task)
         for name, agent in agents.items():
             folder = Folder(store.path / RUNS / _file_name(name) / _file_name(task_name))
-            experiment = Experiment.of(
-                agent(task) if callable(agent) else agent, task, budget, seeds, None, *sizes
-            )
+            experiment = Experiment.of(_for_task(agent, task), task, budget, seeds, None, *sizes)
             experiment.check()  # All are checked before any is trained.
             planned[name, task_name] = experiment, folder
 
@@ -82,6 +80,10 @@ def equal_steps(steps: Any, agents: Iterable[Any], task: Any) -> Any:
     """`steps`, or else the most that any named agent's preset takes, so that all get the same."""
     presets = (preset_steps(agent, task) for agent in agents if isinstance(agent, str))
     return max(presets, default=None) if steps is None else steps
+
+
+def _for_task(agent: Any, task: Any) -> Any:
+    return agent(task) if callable(agent) and not isinstance(agent, type) else agent
 
 
 def _named(what: str, given: Any, name_of: Any) -> dict[str, Any]:

@@ -39,8 +39,9 @@ class TrialBook:
     def __exit__(self, *_: object) -> None:
         self.lock.close()
 
-    def add(self, trials: list[Trial]) -> None:
-        self.trials += trials
+    def note(self, trials: list[Trial]) -> None:
+        """All of them, so far."""
+        self.trials = trials
         if self.store:
             rows = [trial._asdict() for trial in self.trials]
             self.store.write({"search": self._identity(), "trials": rows})
@@ -57,6 +58,7 @@ class TrialBook:
                 "trial": number,
                 **self.space.labels(trial.draw),
                 "state": trial.state,
+                "seeds": len(trial.returns),
                 "steps": trial.steps,
                 "score": np.nan if trial.state == REFUSED else trial.rank[0],
                 "diverged": trial.returns.count(None),

@@ -2,17 +2,18 @@
 
 import dataclasses
 import warnings
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxrl_course.analysis.stats import middle_mean
-from jaxrl_course.experiment.definition import Experiment
 from jaxrl_course.experiment.launch import carry_out
 from jaxrl_course.experiment.stage import Stage
 from jaxrl_course.study.search_space import Draw, SearchSpace
 
-COMPLETE, PRUNED, REFUSED = "complete", "pruned", "refused"
+COMPLETE, FINALIST, PRUNED, REFUSED = "complete", "finalist", "pruned", "refused"
+FINALISTS = 4
 PAUSES = (1 / 3, 2 / 3)  # shares of the steps. At each, the trials below the median stop.
 
 
@@ -31,13 +32,18 @@ class Trial(NamedTuple):
 
 
 def race(
-    space: SearchSpace, draws: list[Draw], width: int, prune: bool, **options: Any
+    space: SearchSpace,
+    draws: list[Draw],
+    seeds: Sequence[int],
+    width: int,
+    prune: bool,
+    **options: Any,
 ) -> list[Trial]:
     """`width` is the runs in a wave, and `options` are those of `carry_out`."""
     trials = [Trial(draw, REFUSED) for draw in draws]
     entered = [place for place, draw in enumerate(draws) if _can_train(space, draw)]
     points = [space.settings(draws[place]) for place in entered]
-    experiment, seeds = dataclasses.replace(space.experiment, sweep=points), space.experiment.seeds
+    experiment = dataclasses.replace(space.experiment, sweep=points, seeds=seeds)
     # The runs of each trial that is still going.
     going = {x: range(i * len(seeds), (i + 1) * len(seeds)) for i, x in enumerate(entered)}
     paused = {}
@@ -62,9 +68,24 @@ def race(
     return trials
 
 
+def final(
+    space: SearchSpace, trials: list[Trial], seeds: Sequence[int], width: int, **options: Any
+) -> list[Trial]:
+    """The best of many trials is often only the luckiest, so the best few get more `seeds`."""
+    scored = [i for i, x in enumerate(trials) if x.state == COMPLETE and np.isfinite(x.rank[0])]
+    if not scored:
+        raise InputError("Every trial diverged or was left out, so none is best. Change the space.")
+    places = sorted(scored, key=lambda place: trials[place].rank, reverse=True)[:FINALISTS]
+    draws, trials = [trials[place].draw for place in places], list(trials)
+    for place, more in zip(places, race(space, draws, seeds, width, False, **options), strict=True):
+        returns = (*trials[place].returns, *more.returns)
+        trials[place] = trials[place]._replace(state=FINALIST, returns=returns)
+    return trials
+
+
 def _can_train(space: SearchSpace, draw: Draw) -> bool:
     """Each value is sound, but some may not go together, such as minibatches and num_envs."""
-    alone: Experiment = dataclasses.replace(space.experiment, sweep=[space.settings(draw)])
+    alone = dataclasses.replace(space.experiment, sweep=[space.settings(draw)])
     try:
         alone.variant(0)
         if not space.is_traced:

@@ -11,16 +11,16 @@ import jax
 from tqdm.auto import tqdm
 
 from jaxrl_course.backends.hardware import Hardware
-from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.imports import import_extra
 from jaxrl_course.core.settings import POSITIVE, checked
 from jaxrl_course.envs.check import check_indices
 from jaxrl_course.experiment.definition import Experiment
 from jaxrl_course.experiment.launch import carry_out
+from jaxrl_course.experiment.result import Result
 from jaxrl_course.experiment.stage import Stage
 from jaxrl_course.study.search_space import Draw, SearchSpace
 from jaxrl_course.study.trial_book import CONFIRMED, UNTUNED, TrialBook
-from jaxrl_course.study.trials import COMPLETE, PAUSES, PRUNED, Trial, race
+from jaxrl_course.study.trials import COMPLETE, FINALIST, PAUSES, PRUNED, Trial, final, race
 from jaxrl_course.study.tuned import Study
 
 
@@ -44,7 +44,8 @@ def tune(
 
     Args:
         space: For each setting, `(low, high)`, `(low, high, "log")` or a list of choices.
-        trials: How many settings to try, each on all of `seeds`.
+        trials: How many settings to try, each on all of `seeds`. The best four then get twice
+            as many more.
         batch: Trials that train together. Optuna learns only between batches. By default, a
             quarter of the trials, and at least 8.
         prune: Stop the poorer half of a batch after a third of the steps, and again after two.
@@ -61,32 +62,33 @@ def tune(
     prune, searched = checked("prune", prune, "bool"), SearchSpace(space, experiment)
     experiment.check()
     check_indices(experiment.task)
-    new_seeds = experiment.grown(None, len(experiment.seeds) + confirm).seeds[-confirm:]
+    # Three sets of seeds: for the trials, twice as many for the final, and for the confirmation.
+    used = len(experiment.seeds)
+    later = experiment.grown(None, 3 * used + confirm).seeds[used:]
     optuna = import_extra("optuna", "tune", "Tuning")
-    width = _width(searched, size, prune)
+    width, shown = _width(searched, size, prune), progress and not jax.process_index()
+    options: dict[str, Any] = {"memory_limit": memory_limit}
 
     plan = {"trials": count, "batch": size, "prune": prune, "confirm": confirm}
     with TrialBook(directory, searched, plan) as book:
-        shown = progress and not jax.process_index()
         with tqdm(total=count, initial=len(book.trials), unit="trial", disable=not shown) as bar:
             while len(book.trials) < count:
                 draws = _ask(optuna, searched, book.trials, min(size, count - len(book.trials)))
-                book.add(race(searched, draws, width, prune, memory_limit=memory_limit))
-                bar.update(len(draws))
+                told = race(searched, draws, experiment.seeds, width, prune, **options)
+                book.note(book.trials + told)
+                bar.update(len(told))
+        if not any(trial.state == FINALIST for trial in book.trials):
+            book.note(final(searched, book.trials, later[:-confirm], width, **options))
+        finalists = [trial for trial in book.trials if trial.state == FINALIST]
+        best = searched.settings(max(finalists, key=lambda trial: trial.rank).draw)
 
-        best = searched.settings(_winner(book.trials).draw)
-        _, tuned, tuned_task = dataclasses.replace(experiment, sweep=[best]).variants[0]
-        untuned = dataclasses.replace(experiment, seeds=new_seeds)
-        both = {
-            CONFIRMED: dataclasses.replace(untuned, agent=tuned, task=tuned_task),
-            UNTUNED: untuned,
-        }
-        stage, options = (
-            Stage(range(confirm), width),
-            {"progress": shown, "memory_limit": memory_limit},
-        )
-        results = [carry_out(x, book.run_folder(k), stage, **options) for k, x in both.items()]
-        return Study(best, book.table(), *results)
+        def on_new_seeds(settings: dict[str, Any], name: str) -> Result:
+            _, agent, task = dataclasses.replace(experiment, sweep=[settings]).variant(0)
+            anew = dataclasses.replace(experiment, agent=agent, task=task, seeds=later[-confirm:])
+            stage = Stage(range(confirm), width)
+            return carry_out(anew, book.run_folder(name), stage, progress=shown, **options)
+
+        return Study(best, book.table(), on_new_seeds(best, CONFIRMED), on_new_seeds({}, UNTUNED))
 
 
 def _width(space: SearchSpace, batch: int, prune: bool) -> int:
@@ -130,10 +132,3 @@ def _quietly(optuna: Any) -> Iterator[None]:
         yield
     finally:
         optuna.logging.set_verbosity(before)
-
-
-def _winner(trials: list[Trial]) -> Trial:
-    scored = [x for x in trials if x.state == COMPLETE and math.isfinite(x.rank[0])]
-    if not scored:
-        raise InputError("Every trial diverged or was left out, so none is best. Change the space.")
-    return max(scored, key=lambda trial: trial.rank)

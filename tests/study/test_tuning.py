@@ -74,7 +74,8 @@ def test_it_finds_the_peak_stops_poor_trials_and_compiles_once():
     assert study.best["x"] == pytest.approx(0.3, abs=0.05)
     table = study.trials
     assert table["steps"].value_counts().to_dict() == {10: 16, 20: 8, 30: 8}
-    assert ((table["state"] == "complete") == (table["steps"] == 30)).all()
+    assert ((table["state"] == "pruned") == (table["steps"] < 30)).all()
+    assert table.query("state == 'finalist'")["seeds"].tolist() == [6] * 4
     sound = table[table["x"] <= 0.9]
     height = -((sound["x"] - 0.3) ** 2) - 0.1
     np.testing.assert_allclose(sound["score"], np.tanh(height * sound["steps"] / 30), atol=1e-5)
@@ -87,7 +88,7 @@ def test_it_finds_the_peak_stops_poor_trials_and_compiles_once():
         )
 
     for result, x in ((study.confirmed, study.best["x"]), (study.untuned, -0.5)):
-        assert result.runs["seed"].tolist() == list(range(2, 18))
+        assert result.runs["seed"].tolist() == list(range(6, 22))
         np.testing.assert_allclose(result.returns, np.tanh(-((x - 0.3) ** 2) - 0.1), atol=1e-5)
     assert study.summary()["beats_baseline"].iloc[1] == 1
     assert "The best of 32 trials is x=0." in repr(study)
@@ -95,17 +96,34 @@ def test_it_finds_the_peak_stops_poor_trials_and_compiles_once():
 
 def test_the_confirmed_score_has_none_of_the_winners_luck():
     study = tune(Climber(luck=0.3), {"x": (0.29, 0.31)}, 64, confirm=256, prune=False)
-    assert (study.trials["state"] == "complete").all()
-    assert np.arctanh(study.trials["score"].max()) > 0.2
+    assert (study.trials["steps"] == 30).all()
+    scores = np.arctanh(study.trials.groupby("state")["score"].max())
+    assert scores["complete"] > 0.1
+    assert scores["finalist"] > 0
     assert np.arctanh(study.confirmed.returns).mean() == pytest.approx(-0.1, abs=0.06)
+
+
+def test_the_final_sees_through_a_lucky_trial():
+    class Gambler(Climber):
+        def init(self, task, key):
+            """Below 0 it is far ahead on the trials' seeds, 0 and 1, and behind on all others."""
+            lucky = jnp.stack([jax.random.fold_in(jax.random.key(x), 1) == key for x in (0, 1)])
+            return rl.State(jnp.where(self.x < 0, jnp.where(lucky.any(), 2.0, -2.0), 0.0)[None])
+
+    study = tune(Gambler(), {"x": [-0.1, 0.3]}, 4, prune=False, confirm=2)
+    assert set(study.trials["x"]) == {-0.1, 0.3}
+    assert study.best == {"x": 0.3}
 
 
 def test_pauses_change_no_trial():
     agent = rl.DQN(hidden=(8,), buffer_size=512, warmup_steps=64)
     task, space = "CartPole-v1", {"learning_rate": (1e-3, 1e-1, "log")}
     study = rl.tune(agent, task, space, 1200, 4, 2, confirm=2, eval_episodes=4, progress=False)
-    alone = quiet(agent.replace(**study.best), task, 1200, 2, eval_episodes=4)
-    assert study.trials.query("state == 'complete'")["score"].max() == alone.returns.mean()
+    alone = quiet(agent.replace(**study.best), task, 1200, 6, eval_episodes=4)
+    assert (
+        study.trials.query("state == 'finalist'")["score"].max()
+        == rl.stats.iqm(alone.returns).value
+    )
 
 
 @pytest.mark.parametrize("sizes", [(1, 3), [1, 3]])
