@@ -19,6 +19,9 @@ from jaxrl_course.storage import checkpoint
 
 def acting_fields(agent: Agent, task: Task) -> list[str]:
     """The parameters and the normaliser, and whatever else a user's own `policy` reads."""
+    always = ["params", "normalizer"]
+    if agent.policy.__module__.startswith("jaxrl_course."):  # Tracing takes milliseconds.
+        return always
 
     def policy(state: State) -> Tree:
         return agent.policy(loop.task_of_run(task, jax.random.key(0)), state)
@@ -30,7 +33,7 @@ def acting_fields(agent: Agent, task: Task) -> list[str]:
     return [
         name
         for name, flags in is_read._asdict().items()
-        if name in ("params", "normalizer") or any(jax.tree.leaves(flags))
+        if name in always or any(jax.tree.leaves(flags))
     ]
 
 
