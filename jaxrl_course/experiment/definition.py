@@ -3,8 +3,7 @@
 import dataclasses
 import functools
 import itertools
-import numbers
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -15,15 +14,15 @@ from jaxrl_course.agents.neural import NeuralAgent
 from jaxrl_course.agents.optimizers import REPLACED_SETTINGS, NotPassedIn, Optimizer
 from jaxrl_course.catalog import presets, registry
 from jaxrl_course.core.errors import InputError
-from jaxrl_course.core.settings import NON_NEGATIVE, POSITIVE, Rule, checked, unknown
+from jaxrl_course.core.settings import NON_NEGATIVE, POSITIVE, checked, unknown
 from jaxrl_course.envs.check import check_shapes
 from jaxrl_course.envs.task import Task
 from jaxrl_course.experiment import sweeps
 from jaxrl_course.experiment.loop import Budget
+from jaxrl_course.experiment.seeds import checked_seeds, seeds_to_add
 from jaxrl_course.experiment.start import Start
 from jaxrl_course.storage.checkpoint import Arrays
 
-SEED = Rule(lambda seed: 0 <= seed < 2**32, "between 0 and 2**32 - 1")
 _REPLACED = [("agent", name) for name in REPLACED_SETTINGS]
 
 
@@ -81,7 +80,7 @@ class Experiment:
             agent,
             task,
             checked("steps", steps, "int", POSITIVE),
-            _seeds(seeds),
+            checked_seeds(seeds),
             sweeps.checked_sweep(sweep),
             checked("eval_episodes", eval_episodes, "int", NON_NEGATIVE),
             checked("log_points", log_points, "int", POSITIVE),
@@ -171,11 +170,11 @@ class Experiment:
             raise InputError(
                 f"steps is the new total, so it must be at least {self.steps:,}, got {steps:,}."
             )
-        added = [] if seeds is None else _seeds_to_add(seeds, self.seeds)
+        added = [] if seeds is None else seeds_to_add(seeds, self.seeds)
         if steps == self.steps and not added:
             return self
         earlier = (*self.earlier, Earlier(self.steps, len(self.seeds)))
-        seeds = _seeds([*self.seeds, *added])
+        seeds = checked_seeds([*self.seeds, *added])
         return dataclasses.replace(self, steps=steps, seeds=seeds, earlier=earlier)
 
     @functools.cached_property
@@ -223,31 +222,3 @@ class Experiment:
             if prefix in ("", owner) and setting in settings:
                 return owner, setting
         raise unknown("sweep setting", name, [*known["agent"], *known["task"]])
-
-
-def _seeds(seeds: Any) -> Sequence[int]:
-    if _is_count(seeds):
-        count = Rule(lambda count: 0 < count <= 2**32, "between 1 and 2**32")
-        return range(checked("seeds", seeds, "int", count))
-    if isinstance(seeds, range) and seeds and SEED.holds(seeds[0]) and SEED.holds(seeds[-1]):
-        return seeds
-    listed = [checked("seeds", seed, "int", SEED) for seed in seeds]
-    if not listed or len(set(listed)) < len(listed):
-        raise InputError("seeds must be a count, or a list of different seeds that is not empty.")
-    return listed
-
-
-def _seeds_to_add(wanted: Any, held: Sequence[int]) -> list[int]:
-    """A count goes on from the largest seed."""
-    seeds, known = _seeds(wanted), set(held)
-    if not _is_count(wanted):
-        return [seed for seed in seeds if seed not in known]
-    if len(seeds) < len(held):
-        raise InputError(
-            f"seeds is the new total, so it must be at least {len(held)}, got {len(seeds)}."
-        )
-    return list(range(max(held) + 1, max(held) + 1 + len(seeds) - len(held)))
-
-
-def _is_count(seeds: Any) -> bool:
-    return isinstance(seeds, numbers.Number | str) or not isinstance(seeds, Iterable)

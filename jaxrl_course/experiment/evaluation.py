@@ -14,7 +14,7 @@ from jaxrl_course.envs.host.task import simulating
 from jaxrl_course.envs.spaces import Indices
 from jaxrl_course.envs.task import Task, actions_of
 from jaxrl_course.experiment import loop
-from jaxrl_course.experiment.definition import SEED
+from jaxrl_course.experiment.seeds import SEED
 from jaxrl_course.networks.inputs import Inputs
 from jaxrl_course.networks.policy import Policy
 
