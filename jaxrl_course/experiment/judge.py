@@ -42,6 +42,7 @@ class Judge:
         self.count = min(experiment.evaluations, self.iterations)
         # For each checkpoint. It is replaced and never changed, since one may be in writing.
         self.arrays: Arrays = saved.judged() if saved else {}
+        self.final: Arrays | None = None  # An evaluation at the very end is also the final one.
 
     def next_due(self, done: int) -> int:
         """The first iteration after `done` that ends an interval."""
@@ -54,7 +55,10 @@ class Judge:
 
     def during_training(self, state: State, done: int) -> None:
         """Score the policies, and keep each one that is as good as its run's best."""
-        scores = self._scores(state, loop.DURING_TRAINING)
+        if done == self.iterations:
+            scores = self.final = self._scores(state, loop.FINAL)
+        else:
+            scores = self._scores(state, loop.DURING_TRAINING)
         now = np.full(len(self.runs), done, np.int32)
         columns = {EVALUATED_AT: now} | {SCORES + name: x for name, x in scores.items()}
         arrays = self.arrays | {name: self._appended(name, x, done) for name, x in columns.items()}
@@ -70,18 +74,14 @@ class Judge:
                 arrays[name] = new
         self.arrays = arrays
 
-    def at_the_end(self, state: State, done: int) -> Arrays:
-        """The scores of the last policies and of the best, on episodes that chose neither."""
+    def at_the_end(self, state: State) -> Arrays:
+        """The scores of the last policies, and of the best on episodes that did not choose them."""
         if not self.experiment.eval_episodes:
             return {}
-        last = {EVALUATION + name: x for name, x in self._scores(state, loop.FINAL).items()}
-        if BEST_AT not in self.arrays:
-            return last
-        best = last
-        if (self.arrays[BEST_AT] != done).any():
-            scores = self._scores(self._with_best(state), loop.FINAL)
-            best = {EVALUATION + name: x for name, x in scores.items()}
-        return last | {BEST + name: x for name, x in best.items()}
+        found = {EVALUATION: self.final or self._scores(state, loop.FINAL)}
+        if BEST_AT in self.arrays:
+            found[BEST + EVALUATION] = self._scores(self._with_best(state), loop.FOR_THE_BEST)
+        return {prefix + name: x for prefix, scores in found.items() for name, x in scores.items()}
 
     def acting(self, state: State) -> dict[str, Any]:
         """The arrays that the policies are made of, by path."""

@@ -64,7 +64,7 @@ class Keeper:
         replay = to_host(_bulk(run), len(judge.runs)) if self.folder or self.pauses else {}
         outcome.arrays |= replay if self.pauses else {}
         _free((run.log, bulk_of(run.state)))  # The evaluation may need the room.
-        outcome.arrays |= judge.at_the_end(state, done) if score else {}
+        outcome.arrays |= judge.at_the_end(state) if score else {}
         _free(state)  # An exception that stops training would hold on to it.
         self.outcomes[wave] = outcome
         if self.folder:

@@ -26,8 +26,8 @@ from jaxrl_course.networks.policy import Policy
 from jaxrl_course.rollout.episodes import play_new
 
 _TASK, _INIT, _STEP = range(3)
-# Two sets of evaluation episodes. Those that choose the best policy never score it.
-FINAL, DURING_TRAINING = 3, 4
+# Three sets of evaluation episodes. The first two choose the best policy, so they do not score it.
+FINAL, DURING_TRAINING, FOR_THE_BEST = 3, 4, 5
 EVALUATION_LANES = 64
 
 

@@ -101,8 +101,8 @@ def test_evaluations_change_no_training_number_and_compile_nothing(as_accelerato
     assert (watched.evaluations["step"] // 128).tolist() == ends * 3
     assert_identical(resumed, watched)
     assert resumed.evaluations.equals(watched.evaluations)
-    again = rl.evaluate(watched.policy(1, best=True), TASK, episodes=8, seed=1)
-    assert again["episode_return"].mean() == pytest.approx(watched.runs["best_return"][1])
+    last = watched.evaluations.groupby("run")["episode_return"].last()
+    np.testing.assert_array_equal(last, watched.returns)
     assert len(watched.plot().axes[0].lines) == 2
 
 
