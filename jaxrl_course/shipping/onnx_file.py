@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.errors import InconclusiveDimensionOperation
 
 from jaxrl_course.backends.layers import for_export
 from jaxrl_course.core.errors import InputError, one_line
@@ -37,7 +38,7 @@ def export(policy: Policy, path: str | os.PathLike[str]) -> None:
         named = structure.unflatten(arrays)
         applied = {k: named[k] for k in (ACTION_MASK, REFERENCE_LOGITS) if k in named}
         obs = {**named["obs"], **applied} if applied else named["obs"]
-        with for_export():
+        with for_export(), jax.disable_jit():  # jax2onnx 0.13 cannot read JAX 0.11's inner `jit`.
             action, carry = policy._step(obs, named["carry"], None)
         return {"action": action, "next_carry": carry}
 
@@ -50,8 +51,10 @@ def export(policy: Policy, path: str | os.PathLike[str]) -> None:
             input_names=_names(given),
             output_names=_names(results),
         )
-    except NotImplementedError as error:
-        raise InputError(f"This policy's network has no form in ONNX. {one_line(error)}") from error
+    except (NotImplementedError, InconclusiveDimensionOperation) as error:
+        raise InputError(
+            f"This policy's network has no form in ONNX for a batch of any size. {one_line(error)}"
+        ) from error
     for name, first in zip(_names({"carry": given["carry"]}), _first_carry(policy), strict=True):
         model.metadata_props.add(key=f"initial_{name}", value=json.dumps(first))
     path.parent.mkdir(parents=True, exist_ok=True)

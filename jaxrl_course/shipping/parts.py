@@ -86,7 +86,7 @@ def take_apart(value: Any, path: str, arrays: Arrays) -> Any:
         }
     raise InputError(
         f"This policy holds a {type(value).__name__}, which is code, and a policy file stores "
-        "none. Keep its run folder, or use policy.export."
+        "none. Keep its run folder."
     )
 
 

@@ -69,6 +69,15 @@ def test_a_trained_policy_on_its_own_episodes(agent, task, tmp_path):
     assert_onnx_acts_alike(policy, {len(obs): obs}, tmp_path)
 
 
+@pytest.mark.slow
+def test_a_network_that_needs_a_fixed_batch_is_refused(tmp_path):
+    pytest.importorskip("jax2onnx")
+    rule = rl.preset("round-robin").policy(rl.make("Routing-v0"), rl.State(None))
+    with pytest.raises(ValueError, match="no form in ONNX for a batch of any size"):
+        rule.export(tmp_path / "rule.onnx")
+    assert not list(tmp_path.iterdir())
+
+
 def test_a_missing_extra_and_a_users_file_are_named(tmp_path, monkeypatch):
     (tmp_path / "notes.txt").write_text("mine")
     with pytest.raises(ValueError, match="not replaced"):
