@@ -21,6 +21,7 @@ from jaxrl_course.storage.provenance import git_commit, versions
 
 MANIFEST, INPUTS, CHECKPOINTS = "manifest.json", "inputs.npz", "checkpoints"
 RUNS, METRICS, EVALUATIONS = "runs.csv", "metrics.csv", "evaluations.csv"
+SEARCH, SUITE = "study.json", "suite.json"  # the records of folders that hold run folders
 _VERSION = "format_version"
 IDENTITY = (
     "agent",
@@ -54,6 +55,11 @@ class Folder:
     def read(self) -> dict[str, Any]:
         file = self.path / MANIFEST
         if not file.is_file():
+            if any((self.path / name).exists() for name in (SEARCH, SUITE)):
+                raise InputError(
+                    f"{self.path} holds a search or a suite, and its run folders are inside it. "
+                    "To resume it, make the same call again."
+                )
             raise InputError(f"{self.path} is not a run folder: it has no {MANIFEST}.")
         try:
             manifest = json.loads(file.read_bytes())

@@ -15,11 +15,11 @@ from jaxrl_course.core.settings import POSITIVE, checked
 from jaxrl_course.experiment.definition import Experiment
 from jaxrl_course.experiment.launch import carry_out
 from jaxrl_course.experiment.stored import with_the_folders_seeds
-from jaxrl_course.storage.folder import Folder
+from jaxrl_course.storage.folder import SUITE, Folder
 from jaxrl_course.storage.study_folder import StudyFolder
 from jaxrl_course.study import suite_report
 
-RECORD, RUNS = "suite.json", "runs"
+RUNS = "runs"
 
 
 def suite(
@@ -48,7 +48,7 @@ def suite(
     references = None if references is None else checked_references(references, list(tasks))
     seeds = list(seeds) if isinstance(seeds, Iterable) else seeds
     sizes = checked("eval_episodes", eval_episodes, "int", POSITIVE), 100, evaluations
-    store = StudyFolder(directory, RECORD, (RUNS, *suite_report.FILES))
+    store = StudyFolder(directory, SUITE, (RUNS, *suite_report.FILES))
 
     planned = {}
     for task_name, given in tasks.items():

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.experiment.describe import describe, differences
-from jaxrl_course.storage.folder import Folder
+from jaxrl_course.storage.folder import SEARCH, Folder
 from jaxrl_course.storage.study_folder import StudyFolder
 from jaxrl_course.study.search_space import SearchSpace
 from jaxrl_course.study.trials import REFUSED, Trial
@@ -16,7 +16,7 @@ from jaxrl_course.study.trials import REFUSED, Trial
 if TYPE_CHECKING:
     import pandas as pd
 
-RECORD, TABLE, CONFIRMED, UNTUNED = "study.json", "trials.csv", "confirmed", "untuned"
+TABLE, CONFIRMED, UNTUNED = "trials.csv", "confirmed", "untuned"
 
 
 class TrialBook:
@@ -26,7 +26,7 @@ class TrialBook:
         self.space, self.plan, self.trials = space, plan, list[Trial]()
         self.store = None
         if directory is not None:
-            self.store = StudyFolder(directory, RECORD, (TABLE, CONFIRMED, UNTUNED))
+            self.store = StudyFolder(directory, SEARCH, (TABLE, CONFIRMED, UNTUNED))
 
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as stack:

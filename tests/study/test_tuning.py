@@ -172,6 +172,8 @@ def test_it_resumes_after_a_kill(tmp_path, monkeypatch):
 
     with pytest.raises(ValueError, match=r"different search: space.x.high is 1.0 in the folder"):
         tune(Climber(luck=0.1), {"x": (-1, 0.5)}, 32, directory=folder)
+    with pytest.raises(ValueError, match="holds a search"):
+        rl.resume(folder)
     record = json.loads((folder / "study.json").read_text())
     for text, message in [
         ("{", "damaged"),
