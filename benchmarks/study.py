@@ -17,6 +17,7 @@ from sides import PEERS, SB3, Side, released, take_turns
 
 import jaxrl_course as rl
 from jaxrl_course.experiment import program
+from jaxrl_course.experiment.chunks import Chunks
 from jaxrl_course.experiment.judge import Judge
 
 
@@ -30,34 +31,53 @@ def wall(function: Callable[..., Any], *args: Any, **options: Any) -> Callable[[
 
 
 def evaluations() -> dict[str, Any]:
-    """A whole call with ten evaluations over one with none, each less its episodes' time."""
-    scores, playing = Judge._scores, []
+    """A whole call with ten evaluations over one with none, each less its episodes' time.
 
-    def timed_scores(*args: Any) -> Any:
-        began, found = time.perf_counter(), scores(*args)
-        playing.append(time.perf_counter() - began)
-        return found
-
-    def less_episodes(call: Callable[[], float]) -> Callable[[], float]:
-        return lambda: playing.clear() or call() - sum(playing)
-
+    The cost is smaller than this machine's drift, so it takes the median of many pairs, in both
+    orders. The host's own part, outside training and episodes, drifts far less.
+    """
     found = {}
     for agent, task, seeds in (
         ("ppo", "CartPole-v1", 64),
-        ("sac", "Pendulum-v1", 8),
+        ("sac", "Pendulum-v1", 2),
         ("ppo", "Pendulum-v1", 1),
     ):
-        plain, watched = (wall(rl.run, agent, task, seeds=seeds, evaluations=n) for n in (0, 10))
-        plain()
-        compiled = program._compile.cache_info().misses
-        with mock.patch.object(Judge, "_scores", timed_scores):
-            row = ratio(less_episodes(watched), less_episodes(plain), 21)
-            less_episodes(watched)()
-        found[f"{agent}, {task}, {seeds} seeds"] = row | {
-            "episodes_seconds": sum(playing),
+        calls = {n: wall(rl.run, agent, task, seeds=seeds, evaluations=n) for n in (0, 10)}
+        calls[0]()
+        compiled, times = program._compile.cache_info().misses, {0: [], 10: []}
+        for turn in range(41):
+            for count in (0, 10)[:: -1 if turn % 2 else 1]:
+                times[count].append(_in_parts(calls[count]))
+        plain, watched = (np.array(times[count]).T for count in (0, 10))
+        ratios = (watched[0] + watched[1]) / (plain[0] + plain[1])
+        found[f"{agent}, {task}, {seeds} seeds"] = {
+            "ratio": np.median(ratios),
+            "interval_of_ratio": np.sort(ratios)[[13, 27]].tolist(),  # 97%, by the sign test
+            "plain_seconds": np.median(plain.sum(0)),
+            "more_on_the_host": np.median(watched[0] - plain[0]),
+            "more_in_episodes": np.median(watched[2] - plain[2]),
             "programs_compiled": program._compile.cache_info().misses - compiled,
         }
     return found
+
+
+def _in_parts(call: Callable[[], float]) -> tuple[float, float, float]:
+    """Its seconds on the host, in training, and in evaluation episodes."""
+    spent = {"_chunk": 0.0, "_scores": 0.0}
+
+    def timing(cls: type, name: str) -> Any:
+        method = getattr(cls, name)
+
+        def timed(*args: Any) -> Any:
+            began, result = time.perf_counter(), method(*args)
+            spent[name] += time.perf_counter() - began
+            return result
+
+        return mock.patch.object(cls, name, timed)
+
+    with timing(Chunks, "_chunk"), timing(Judge, "_scores"):
+        whole = call()
+    return whole - sum(spent.values()), spent["_chunk"], spent["_scores"]
 
 
 def _search(**options: Any) -> Any:
@@ -83,7 +103,7 @@ def _in_a_new_process(name: str) -> Callable[[], float]:
 
 
 def tune() -> dict[str, Any]:
-    """A search with its confirmation, over one sweep of as many settings, seeds and steps."""
+    """A whole search, over one sweep of as many settings, seeds and steps."""
     cold = ratio(_in_a_new_process("_search"), _in_a_new_process("_grid"), 5)
     before = program._compile.cache_info().misses
     _search(progress=False)
@@ -113,9 +133,10 @@ def tune_beside_sb3() -> dict[str, Any]:
 def tune_gain() -> dict[str, Any]:
     """The confirmed winner beside the defaults, on tasks for which the agent has no preset."""
     found = {}
-    for agent, task, steps in (("a2c", "Acrobot-v1", 50_000), ("ppo", "Reacher-misc", 50_000)):
+    for case in ("a2c Acrobot-v1", "ppo Reacher-misc", "a2c Pendulum-v1", "pqn Acrobot-v1"):
+        agent, task = case.split()
         assert rl.preset(agent, task) == rl.preset(agent)
-        study = rl.tune(agent, task, SEARCH["space"], steps, 64, 4, progress=False)
+        study = rl.tune(agent, task, SEARCH["space"], 50_000, 64, 4, progress=False)
         rows = study.summary().drop(columns="task").to_dict("records")
         found[f"{agent}, {task}"] = [study.best, *rows]
     return found
