@@ -160,11 +160,8 @@ class Driver:
         saved: Outcome | None,
     ) -> bool:
         """A simulator that fails stops training, as a signal would."""
-        experiment, runs, done = (
-            self.experiment,
-            self.waves[number],
-            saved.iteration if saved else 0,
-        )
+        experiment, runs = self.experiment, self.waves[number]
+        done = saved.iteration if saved else 0
         kind = Hosted if isinstance(experiment.task, HostTask) else Trainer
         with kind(program, layout, experiment, runs, done) as trainer:
             with self.keeper.timed("train_seconds"):

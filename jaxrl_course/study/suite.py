@@ -11,7 +11,7 @@ from jaxrl_course.analysis.named_results import numbered
 from jaxrl_course.catalog import registry
 from jaxrl_course.catalog.presets import preset_steps
 from jaxrl_course.core.errors import InputError
-from jaxrl_course.core.settings import POSITIVE, checked
+from jaxrl_course.core.settings import POSITIVE, checked, unknown
 from jaxrl_course.experiment.definition import Experiment
 from jaxrl_course.experiment.launch import carry_out
 from jaxrl_course.experiment.stored import with_the_folders_seeds
@@ -46,6 +46,9 @@ def suite(
     if suite_report.ALL_TASKS in tasks:
         raise InputError(f"{suite_report.ALL_TASKS!r} is the table's last row. Rename that task.")
     references = None if references is None else checked_references(references, list(tasks))
+    for name in steps if isinstance(steps, Mapping) else ():
+        if name not in tasks:
+            raise unknown("task in steps", name, tasks)
     seeds = list(seeds) if isinstance(seeds, Iterable) else seeds
     sizes = checked("eval_episodes", eval_episodes, "int", POSITIVE), 100, evaluations
     store = StudyFolder(directory, SUITE, (RUNS, *suite_report.FILES))

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxrl_course.analysis.stats import middle_mean
+from jaxrl_course.core.errors import InputError
 from jaxrl_course.experiment.launch import carry_out
 from jaxrl_course.experiment.stage import Stage
 from jaxrl_course.study.search_space import Draw, SearchSpace

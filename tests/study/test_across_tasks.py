@@ -156,6 +156,8 @@ def test_a_suite_writes_a_paper_and_trains_only_what_is_new(tmp_path):
         suite(agents, 5, 60)
     with pytest.raises(ValueError, match="TD3 needs a continuous"):
         suite({"new": "ucb", "bad": "td3"}, 5)
+    with pytest.raises(ValueError, match="Unknown task in steps 'up'"):
+        suite(agents, 5, {"up": 50})
     assert not trained
 
 

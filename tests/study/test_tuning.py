@@ -208,6 +208,11 @@ def test_a_mistake_is_refused_before_compiling(space, options, message, monkeypa
         rl.tune("ppo", "GridWorld-v0", space, **options)
 
 
+def test_a_search_in_which_all_diverge_has_no_winner():
+    with pytest.raises(ValueError, match="Every trial diverged"):
+        tune(Climber(), {"x": (0.95, 1)}, 8)
+
+
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "optuna", None)
     with pytest.raises(ValueError, match=r"jaxrl-course\[tune\]"):
