@@ -60,14 +60,14 @@ def outline_of_agent(agent: Agent, task: Task) -> Outline:
 
 def learned(policy: Policy) -> dict[str, Any]:
     """The parameters and the normaliser, or else the table, by path."""
-    network = _inner(policy)
+    network = inner_network(policy)
     neural = isinstance(network, Neural)
     parts = {"params": network.params, "normalizer": network.normalizer} if neural else network
     return checkpoint.flatten(jax.tree.map(lambda x: x if hasattr(x, "size") else None, parts))
 
 
 def form_of(policy: Policy) -> dict[str, str]:
-    network, space = _inner(policy), policy.action_space
+    network, space = inner_network(policy), policy.action_space
     inputs, torso = network.inputs, network.model.torso if isinstance(network, Neural) else network
     shapes = [x if isinstance(x, Indices) else list(x.shape) for x in inputs.spaces]
     form = {
@@ -81,6 +81,7 @@ def form_of(policy: Policy) -> dict[str, str]:
     return form
 
 
-def _inner(policy: Policy) -> Any:
+def inner_network(policy: Policy) -> Any:
+    """The one that holds what was learned. DQN's policy wraps it."""
     network = policy.network
     return network.atoms if isinstance(network, ActionValues) else network

@@ -10,6 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl_course.core.errors import InputError, one_line
+from jaxrl_course.experiment.acting import inner_network
+from jaxrl_course.networks.network import Neural
 from jaxrl_course.networks.policy import Policy
 from jaxrl_course.shipping import parts
 from jaxrl_course.storage import files, npz
@@ -57,8 +59,8 @@ def load(path: str | os.PathLike[str], network: Any) -> Policy:
 
 def _working(policy: Policy) -> Policy:
     """`policy`, once its arrays are known to be just those that its network and spaces need."""
-    network: Any = getattr(policy.network, "atoms", policy.network)
-    if hasattr(network, "model"):
+    network = inner_network(policy)
+    if isinstance(network, Neural):
         needed = jax.eval_shape(network.init, jax.random.key(0))
         if jax.tree.map(jnp.shape, needed) != jax.tree.map(jnp.shape, network.params):
             raise ValueError("its parameters are not those of its network")
