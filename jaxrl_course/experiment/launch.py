@@ -50,9 +50,11 @@ def carry_out(
     if stage:
         fitting = (memory.widest(experiment, runs[0], room) for runs in experiment.groups)
         stage = dataclasses.replace(stage, width=min(stage.width, *fitting))
-    waves = _waves_of_stage(experiment, stage) if stage else _waves(experiment, room)
-    for runs in () if stage else experiment.groups:
-        check_indices(experiment.variant(runs[0]).task)
+        waves = _waves_of_stage(experiment, stage)
+    else:
+        waves = _waves(experiment, room)
+        for runs in experiment.groups:
+            check_indices(experiment.variant(runs[0]).task)
     with claim(folder, experiment, waves) if folder else contextlib.nullcontext():
         waves = folder.manifest["waves"] if folder else waves
         options = checkpoint_seconds, callback, progress, stage
