@@ -19,6 +19,9 @@ COST = "cost"
 UNSHAPED_REWARD = "unshaped_reward"
 FROM_POLICY = "from_policy"
 
+# The entry of `Transition.info` that a replay keeps, if an agent adds it.
+BEHAVIOUR_LOG_PROB = "behaviour_log_prob"
+
 
 def features(obs: Tree) -> Tree:
     """An observation, or its space, without the entries that the policy applies itself."""
@@ -49,7 +52,7 @@ class TimeStep(NamedTuple):
 
 
 class Transition(NamedTuple):
-    """Steps of experience. A rollout's leading axes are (time, lane)."""
+    """Steps of experience. A rollout's leading axes are (time, lane), and then any agents."""
 
     obs: Tree
     action: Array  # [*batch] if discrete, else [*batch, size] with the bounds at -1 and 1
@@ -65,9 +68,18 @@ class Transition(NamedTuple):
     def done(self) -> Bool[Array, "*batch"]:
         return self.terminated | self.truncated
 
+    def for_each_agent(self) -> "Transition":
+        """With the ends of episodes, which several agents share, in the shape of the rewards."""
+        if self.reward.ndim == self.terminated.ndim:
+            return self
+        ends = (self.terminated, self.truncated)
+        terminated, truncated = (jnp.broadcast_to(x[..., None], self.reward.shape) for x in ends)
+        return self._replace(terminated=terminated, truncated=truncated)
+
     def essentials(self) -> "Transition":
         """What a replay keeps."""
-        return self._replace(output=None, carry=None, info=None)
+        kept = {name: x for name, x in (self.info or {}).items() if name == BEHAVIOUR_LOG_PROB}
+        return self._replace(output=None, carry=None, info=kept or None)
 
     def discount(self, gamma: Scalar) -> Float[Array, "*batch"]:
         """The weight of the value of `next_obs`. A time limit leaves it at gamma."""

@@ -103,6 +103,25 @@ def vtrace(
     return discounted_sum(error, discount * trace_lambda * weight * ~done)
 
 
+def retrace(
+    reward: Float[Array, "T *batch"],
+    discount: Float[Array, "T *batch"],
+    done: Bool[Array, "T *batch"],
+    q: Float[Array, "T *batch"],
+    next_value: Float[Array, "T *batch"],
+    ratio: Float[Array, "T *batch"],
+    trace_lambda: Scalar,
+) -> Float[Array, "T *batch"]:
+    """Retrace's targets for `q`, the values of the actions taken (Munos et al., 2016).
+
+    `next_value` is the target policy's, and `ratio` is its probability of each action over the
+    behaviour's. An error passes back through a step as far as the next action's ratio allows.
+    """
+    error = td_target(reward, discount, next_value) - q
+    trace = trace_lambda * jnp.minimum(jnp.roll(ratio, -1, 0), 1.0)
+    return q + discounted_sum(error, jnp.where(done, 0.0, discount * trace))
+
+
 def standardize(x: Float[Array, "*batch"], axis: int | None = None) -> Float[Array, "*batch"]:
     """Zero mean and unit variance. Equal values give exact zeros, not magnified rounding."""
     x = x - x.max(axis, keepdims=True)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxrl_course.backends import random
 from jaxrl_course.backends.kernels import once, pack
@@ -100,10 +100,10 @@ class Replay(NamedTuple):
         written = jnp.minimum(self.iteration + 1, self.rows) * self.lanes
         return random.integers(key, (count,), written)
 
-    def read(self, index: Int[Array, "N"], gamma: Scalar, n_steps: int = 1) -> Batch:
-        """The steps at `index`, each folded with up to `n_steps - 1` that follow in its lane.
+    def window(self, index: Int[Array, "N"], n_steps: int) -> tuple[Transition, Bool[Array, "n N"]]:
+        """`n_steps` steps of one lane from each `index`, and the flags at which a window stops.
 
-        A window stops early at the end of its episode and at the newest row.
+        It stops at the end of its episode and at the newest row. What follows is of no use.
         """
         window = spread(index)[None]
         if n_steps > 1:
@@ -112,7 +112,12 @@ class Replay(NamedTuple):
             [x.at[window].get(mode="promise_in_bounds") for x in self.storage.arrays]
         )
         newest = window // self.lanes == self.iteration % self.rows
-        reward, discount, last = n_step(steps.reward, steps.discount(gamma), steps.done | newest)
+        return steps, steps.done | newest
+
+    def read(self, index: Int[Array, "N"], gamma: Scalar, n_steps: int = 1) -> Batch:
+        """The window at each `index`, folded into one step."""
+        steps, stop = self.window(index, n_steps)
+        reward, discount, last = n_step(steps.reward, steps.discount(gamma), stop)
         next_obs = take(steps.next_obs, 0 if n_steps == 1 else (last, jnp.arange(len(index))))
         return Batch(take(steps.obs, 0), steps.action[0], reward, discount, next_obs)
 

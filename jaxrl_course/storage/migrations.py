@@ -87,6 +87,7 @@ MIGRATIONS: dict[int, Migration] = {
         settings={
             "optimizer": None,
             "matmul_precision": None,
+            "retrace_lambda": None,
             "privileged": [],
             "auxiliary_outputs": 0,
             "stagger_episodes": False,

@@ -166,6 +166,34 @@ def _ours_and_rlax(reward, values, done, ratio, trace):
     ]
 
 
+@jax.jit
+def _retrace_and_rlax(reward, q, logits, behaviour, action, done, trace):
+    pi, discount = jax.nn.softmax(logits), 0.9 * ~done
+    taken, chance = (x[jnp.arange(len(action)), action][:-1] for x in (q, pi))
+    next_value = (pi * q).sum(-1)[1:]
+    ours = returns.retrace(
+        reward, discount, done, taken, next_value, chance / behaviour[:-1], trace
+    )
+    arguments = q[:-1], q[1:], action[:-1], action[1:], reward, discount, pi[1:], behaviour[1:]
+    return ours - taken, rlax.retrace(*arguments, trace)
+
+
+@given(seeds)
+def test_retrace_agrees_with_rlax(seed):
+    r = np.random.default_rng(seed)
+    tables = r.normal(size=9), *r.normal(size=(2, 10, 3)), r.uniform(0.05, 1, 10)
+    ours, theirs = _retrace_and_rlax(*tables, r.integers(0, 3, 10), r.random(9) < 0.25, r.random())
+    np.testing.assert_allclose(ours, theirs, atol=1e-4)
+
+
+def test_retrace_bootstraps_at_a_time_limit_and_takes_nothing_from_the_next_episode():
+    reward, q, next_value = A([1.0, 2, 100]), A([0.0, 1, 0]), A([4.0, 10, 0])
+    found = returns.retrace(
+        reward, jnp.full(3, 0.5), A([NO, YES, NO]), q, next_value, A([9, 0.5, 1]), 0.8
+    )
+    assert found[:2] == approx([1 + 0.5 * (4 + 0.8 * 0.5 * (7 - 1)), 7])
+
+
 @given(seeds)
 def test_returns_agree_with_rlax(seed):
     """Includes V-trace off-policy, and on-policy against the n-step return."""

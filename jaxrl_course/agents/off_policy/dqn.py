@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxrl_course.agents.agent import Clock, State, linear_decay, with_extra
 from jaxrl_course.agents.neural import OnlineAgent, loss_and_metrics
-from jaxrl_course.agents.off_policy import updates
+from jaxrl_course.agents.off_policy import retrace, updates
 from jaxrl_course.agents.off_policy.action_values import ActionValues, of_action
 from jaxrl_course.agents.off_policy.updates import RATE
 from jaxrl_course.agents.rhythm import Rhythm
@@ -75,6 +75,7 @@ class DQN(OnlineAgent):
     buffer_size: int = setting(51_200, "Transitions that each run keeps.", POSITIVE)
     warmup_steps: int = setting(1_024, "Random transitions before learning.", NON_NEGATIVE)
     n_steps: int = setting(1, "Rewards summed before bootstrapping.", POSITIVE)
+    retrace_lambda: float | None = setting(None, "Correct those steps by Retrace.", UNIT)
     exploration_hold: int = setting(1, "Steps for which a random action is kept.", COUNT)
     target_period: int = setting(256, "Environment steps between target updates.", POSITIVE)
     tau: float = setting(1.0, "Share of the online network mixed into the target.", FRACTION)
@@ -106,7 +107,7 @@ class DQN(OnlineAgent):
         )
         state, explorer = self.explorer(task, state, epsilon, noise_key, clock)
         state, steps, metrics = self.collect(task, state, explorer, collect_key, 1)
-        state = self.observe(state, steps)
+        state, steps = self.observe(state, steps), updates.to_store(self, explorer, steps)
         learn = functools.partial(self.learn, task, clock=clock)
         state, learned = updates.store_and_update(self, learn, state, steps, learn_key, clock)
         return self.move_target(state), metrics | learned | {"epsilon": epsilon}
@@ -134,6 +135,8 @@ class DQN(OnlineAgent):
                 priorities, keys[0], self.batch_size, correction
             )
         batch = self.prepare(task, state, updates.read(self, state, buffer, index), weight)
+        if self.retrace_lambda is not None:
+            batch = batch._replace(target=retrace.target(self, task, state, buffer, index))
 
         def objective(params: Tree) -> tuple[Array, Tree]:
             network = self.values(task, params, state.normalizer)
@@ -223,6 +226,8 @@ class DQN(OnlineAgent):
 
     def validate(self) -> None:
         updates.validate_replay(self)
+        if self.retrace_lambda is not None:
+            retrace.validate(self)
         low, high = self.value_min, self.value_max
         if isinstance(low, float) and isinstance(high, float) and low >= high:
             raise InputError(f"value_min ({low}) must be below value_max ({high}).")

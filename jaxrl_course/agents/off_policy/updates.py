@@ -17,7 +17,7 @@ from jaxrl_course.backends.random import fan_out, nth
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.settings import Rule
 from jaxrl_course.core.trees import cast_like, take
-from jaxrl_course.core.types import Key, Mean, Metrics, Transition, Tree
+from jaxrl_course.core.types import BEHAVIOUR_LOG_PROB, Key, Mean, Metrics, Transition, Tree
 from jaxrl_course.envs.task import Task
 from jaxrl_course.networks.policy import Policy
 from jaxrl_course.ops.exploration import WarmUp
@@ -100,12 +100,21 @@ def read(agent: Any, state: State, buffer: Replay, index: Int[Array, "N"]) -> Ba
     return batch._replace(reward=agent.scaled(state, batch.reward))
 
 
+def to_store(agent: Any, behaviour: Policy, steps: Transition) -> Transition:
+    """`steps`, with how likely their actions were if the agent will correct for that."""
+    if agent.settings().get("retrace_lambda") is None:
+        return steps
+    log_prob = behaviour.head.log_prob(steps.output, steps.action)
+    return steps._replace(info={BEHAVIOUR_LOG_PROB: log_prob})
+
+
 def example_step(agent: Any, task: Task, state: State) -> Transition:
     """The shapes and dtypes of one step of every lane."""
 
     def one_step(state: State) -> Tree:
         keys = fan_out(jax.random.key(0), (agent.num_envs,))
-        return step_lanes(task, agent.policy(task, state), state.lanes, None, keys)[1]
+        policy = agent.policy(task, state)
+        return to_store(agent, policy, step_lanes(task, policy, state.lanes, None, keys)[1])
 
     return jax.eval_shape(one_step, state)
 
