@@ -71,6 +71,8 @@ class Agent(Node):
     """
 
     action_spaces: ClassVar[tuple[type, ...]] = (Discrete, Box)
+    # Whether it learns a `MultiAgentTask`, and no other.
+    _several_agents: ClassVar[bool] = False
     # Whether one run's arrays are so tiny that runs are best vmapped on any device.
     vectorize_runs: ClassVar[bool] = False
     # Whether its step is fixed work on its networks, of which `vmap` over runs wastes none.
@@ -102,11 +104,17 @@ class Agent(Node):
 
     def check(self, task: Task) -> None:
         """Raise ValueError if this agent cannot learn `task`."""
-        space = actions_of(task)
+        name, space = type(self).__name__, actions_of(task)
+        if task._agent_axis and not self._several_agents:
+            raise InputError(
+                f"{name} trains one agent, but {task.name} has several: use IPPO or MAPPO."
+            )
+        if self._several_agents and not task._agent_axis:
+            raise InputError(f"{name} trains several agents, but {task.name} has one: use PPO.")
         if not isinstance(task.action_space, self.action_spaces):
             needs = " or ".join(getattr(kind, "kind", "dictionary") for kind in self.action_spaces)
             others = "PPO and SAC take both." if isinstance(space, Discrete | Box) else _JOINT
             raise InputError(
-                f"{type(self).__name__} needs a {needs} action space, but {task.name} has "
+                f"{name} needs a {needs} action space, but {task.name} has "
                 f"{space.kind} actions: {space}. {others}"
             )

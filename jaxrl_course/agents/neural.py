@@ -152,7 +152,9 @@ class OnlineAgent(NeuralAgent):
         if self.normalize_observations:
             state = state._replace(normalizer=Inputs.of(task.observation_space).new_normalizer())
         if self.normalize_rewards:
-            state = state._replace(reward_scaler=RewardScaler.start(self.num_envs))
+            state = state._replace(
+                reward_scaler=RewardScaler.start(self.num_envs, *task._agent_axis)
+            )
         lanes = start_lanes(task, self.policy(task, state), fan_out(key, (self.num_envs,)))
         staggers = self.settings().get("stagger_episodes")
         return state._replace(lanes=stagger(task, lanes) if staggers else lanes)
@@ -162,7 +164,7 @@ class OnlineAgent(NeuralAgent):
     ) -> tuple[State, Transition, Metrics]:
         """Stream `length` steps. They hold raw observations and rewards."""
         lanes, steps, episodes = stream(task, policy, state.lanes, key, length)
-        scaler = state.reward_scaler
+        steps, scaler = steps.for_each_agent(), state.reward_scaler
         if scaler is not None:
             scaler = scaler.update(steps.reward, steps.done, self.gamma)
         return state._replace(lanes=lanes, reward_scaler=scaler), steps, dict(episodes)

@@ -16,7 +16,7 @@ class RewardScaler(NamedTuple):
     running: Float[Array, "B"]
 
     @staticmethod
-    def start(lanes: int) -> "RewardScaler":
+    def start(*lanes: int) -> "RewardScaler":
         return RewardScaler(Moments.empty(), jnp.zeros(lanes))
 
     def update(

@@ -23,7 +23,7 @@ from jaxrl_course.envs.adapters.gymnax_task import GymnaxTask
 from jaxrl_course.envs.host.task import HostTask, simulating
 from jaxrl_course.envs.joint_spaces import as_action_space
 from jaxrl_course.envs.spaces import Indices
-from jaxrl_course.envs.task import Task, actions_of, reset_task, step_task
+from jaxrl_course.envs.task import Task, actions_of, example_action, reset_task, step_task
 from jaxrl_course.envs.wrappers import unwrapped
 from jaxrl_course.ops.distributions import SquashedGaussian
 
@@ -46,27 +46,42 @@ def check_shapes(task: Task) -> None:
 
 def _check_shapes(task: Task) -> None:
     space = as_action_space(getattr(task, "action_space", None))
+    agents = task._agent_axis
     state, obs = _trace("reset", "(state, obs)", lambda task: task.reset(jax.random.key(0)), task)
     next_state, step = _trace(
         "step",
         "(state, rl.TimeStep(obs, reward, terminated))",
-        lambda task, state: task.step(state, space.example(), jax.random.key(0)),
+        lambda task, state: task.step(state, example_action(task), jax.random.key(0)),
         task,
         state,
     )
     if not isinstance(step, TimeStep):
         raise InputError("step must return (state, rl.TimeStep(obs, reward, terminated)).")
-    _same("the observation from reset", obs, "observation_space", task.observation_space)
+    own = _of_one_agent("the observation from reset", obs, agents)
+    _same("the observation from reset", own, "observation_space", task.observation_space)
     _same("the observation from step", step.obs, "the one from reset", obs)
     _same("the state from step", next_state, "the one from reset", state)
-    scalars = {"reward": step.reward, "terminated": step.terminated, "truncated": step.truncated}
+    reward = _of_one_agent("reward", step.reward, agents)
+    scalars = {"reward": reward, "terminated": step.terminated, "truncated": step.truncated}
     for name, value in {**scalars, **(step.info or {})}.items():
         if getattr(value, "shape", None) != ():
             raise InputError(f"{name} must be a scalar, but has shape {_shapes(value)}.")
-    if (mask := action_mask(obs)) is not None:
+    if (mask := action_mask(own)) is not None:
         space.check_mask(mask, ACTION_MASK)
     if isinstance(space, Mapping) and REFERENCE_LOGITS in applied(obs):
         raise InputError(f"{REFERENCE_LOGITS} cannot be used with a dictionary of actions.")
+
+
+def _of_one_agent(name: str, shapes: Tree, agents: tuple[int, ...]) -> Tree:
+    """`shapes` without the axis of agents, which it must have if the task has one."""
+    if not agents:
+        return shapes
+    if any(x.shape[:1] != agents for x in jax.tree.leaves(shapes)):
+        raise InputError(
+            f"{name} needs the {agents[0]} agents as its first axis, but has shape "
+            f"{_shapes(shapes)}."
+        )
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), shapes)
 
 
 def _trace(name: str, form: str, function: Callable[..., Any], *args: Tree) -> tuple[Tree, Tree]:
@@ -119,14 +134,14 @@ def _play_at_random(
     task: Task, wanted: tuple[str, ...]
 ) -> dict[str, Bool[Array, "episodes steps"]]:
     task = task.for_run(jax.random.key(0))
-    space = actions_of(task)
+    space, agents = actions_of(task), task._agent_axis
     head = space.distribution(SquashedGaussian())
 
     def act(obs: Tree, key: jax.Array) -> Tree:
-        output = jnp.zeros(space.outputs + space.dimensions)
+        output = jnp.zeros((*agents, space.outputs + space.dimensions))
         if (mask := action_mask(obs)) is not None:
             output = space.masked(output, mask)
-        return space.from_unit(head.sample(output, head.noise(key, (), space.outputs)))
+        return space.from_unit(head.sample(output, head.noise(key, agents, space.outputs)))
 
     def faults(obs: Tree, playing: jax.Array) -> dict[str, jax.Array]:
         pairs = list(
@@ -138,7 +153,7 @@ def _play_at_random(
         return {
             _NOT_FINITE: ~finite.all(),
             _OUTSIDE: ~jnp.array([True, *inside]).all(),
-            _NO_ACTION: playing & (False if mask is None else space.stuck(mask)),
+            _NO_ACTION: playing & (False if mask is None else space.stuck(mask).any()),
         }
 
     def play(key: jax.Array) -> dict[str, jax.Array]:
@@ -148,7 +163,7 @@ def _play_at_random(
             going = playing & ~(step.terminated | step.truncated)
             found = {
                 **{name: x & ~step.terminated for name, x in faults(step.obs, going).items()},
-                _BAD_REWARD: ~jnp.isfinite(step.reward),
+                _BAD_REWARD: ~jnp.isfinite(step.reward).all(),
             }
             before = faults(obs, playing)
             found = {name: playing & (x | before.get(name, False)) for name, x in found.items()}

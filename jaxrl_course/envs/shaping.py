@@ -22,6 +22,13 @@ def _shaped(step: TimeStep, extra: Array) -> TimeStep:
     return step._replace(reward=step.reward + extra, info=info)
 
 
+def _check_one_agent(wrapper: Wrapper) -> None:
+    if wrapper._agent_axis:
+        raise InputError(
+            f"{type(wrapper).__name__} shapes one reward, but {wrapper.name} has several agents."
+        )
+
+
 class PotentialShaping(Wrapper):
     """Adds gamma * potential(next) - potential(now), which leaves the best policy unchanged.
 
@@ -34,6 +41,7 @@ class PotentialShaping(Wrapper):
     gamma: float = setting(0.99, "Discount factor.", UNIT)
 
     def validate(self) -> None:
+        _check_one_agent(self)
         if callable(self.potential):
             vars(self).update(function=self.potential, potential=None)
         if (self.potential is None) == (self.function is None):
@@ -90,6 +98,7 @@ class Bonus(Wrapper):
     repeatable: bool = setting(False, "Pay every time, not only the first in an episode.")
 
     def validate(self) -> None:
+        _check_one_agent(self)
         if isinstance(self.on, str):
             if self.on not in (names := list(step_shapes(self.task)[1].info or ())):
                 raise InputError(

@@ -33,12 +33,18 @@ class Task(Node):
     def observation_space(self) -> Tree:
         """A space, or a dictionary of spaces. By default, unbounded boxes shaped like `reset`'s."""
         _, obs = jax.eval_shape(lambda: self.reset(jax.random.key(0)))
-        return jax.tree.map(lambda x: Box(-jnp.inf, jnp.inf, x.shape), obs)
+        lead = len(self._agent_axis)
+        return jax.tree.map(lambda x: Box(-jnp.inf, jnp.inf, x.shape[lead:]), obs)
 
     @property
     def name(self) -> str:
         """The id that presets are looked up by."""
         return type(self).__name__
+
+    @property
+    def _agent_axis(self) -> tuple[int, ...]:
+        """What leads the shapes of observations, actions and rewards: (agents,), or nothing."""
+        return ()
 
     @property
     def _cheap(self) -> bool:
@@ -71,6 +77,12 @@ def actions_of(task: Task) -> Space:
     return as_action_space(task.action_space)
 
 
+def example_action(task: Task) -> Tree:
+    """An action that `task.step` takes: one for each agent, if there are several."""
+    one = actions_of(task).example()
+    return jax.tree.map(lambda x: jnp.broadcast_to(x, (*task._agent_axis, *x.shape)), one)
+
+
 def step_shapes(task: Task) -> tuple[Tree, TimeStep]:
     """The shapes and dtypes of a step. Tasks often reset to an int that then becomes a float."""
     return jax.eval_shape(_first_step, task)
@@ -78,9 +90,7 @@ def step_shapes(task: Task) -> tuple[Tree, TimeStep]:
 
 def _first_step(task: Task) -> tuple[Tree, TimeStep]:
     state, _ = task.reset(jax.random.key(0))
-    return task.step(
-        jax.tree.map(jnp.asarray, state), actions_of(task).example(), jax.random.key(1)
-    )
+    return task.step(jax.tree.map(jnp.asarray, state), example_action(task), jax.random.key(1))
 
 
 def reset_task(task: Task, key: Key) -> tuple[Tree, Tree]:

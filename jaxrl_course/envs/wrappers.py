@@ -14,7 +14,7 @@ from jaxrl_course.core.trees import cast_like
 from jaxrl_course.core.types import Key, TimeStep, Tree, features
 from jaxrl_course.envs.adapters.gymnax_task import GymnaxTask
 from jaxrl_course.envs.host.task import NOT_IN_JAX, HostTask
-from jaxrl_course.envs.spaces import Box, Indices, Space
+from jaxrl_course.envs.spaces import Box, Indices
 from jaxrl_course.envs.task import Task, reset_task, step_task
 
 _TASK = Rule(lambda task: isinstance(task, Task), "a Task, such as rl.make(id) returns")
@@ -46,6 +46,10 @@ class Wrapper(Task):
     @property
     def observation_space(self) -> Tree:
         return self.task.observation_space
+
+    @property
+    def _agent_axis(self) -> tuple[int, ...]:
+        return self.task._agent_axis
 
     def for_run(self, key: Key) -> Self:
         return self.replace(task=self.task.for_run(key))
@@ -89,8 +93,10 @@ class StackObservations(Wrapper):
         return _with_features(space, jax.tree.map(stacked, features(space)))
 
     def _frame(self, obs: Tree) -> Tree:
-        def encode(space: Space, x: Array) -> Array:
-            return space.one_hot(x) if isinstance(space, Indices) else jnp.atleast_1d(x)
+        def encode(space: Any, x: Array) -> Array:
+            if isinstance(space, Indices):
+                return space.one_hot(x)
+            return jnp.reshape(x, (*self._agent_axis, *(space.shape or (1,))))
 
         return jax.tree.map(encode, features(self.task.observation_space), features(obs))
 

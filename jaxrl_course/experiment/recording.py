@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.trees import take
 from jaxrl_course.core.types import FROM_POLICY, Key, Tree
 from jaxrl_course.envs.host.task import simulating
@@ -61,6 +62,8 @@ def record(
     meets a NaN is kept up to that step, and its stop reason is "failed".
     """
     task, episodes, key = checked_play(policy, task, episodes, seed)
+    if task._agent_axis:
+        raise InputError(f"A dataset holds one agent's steps, but {task.name} has several agents.")
     if epsilon is not None:
         policy = policy._with_epsilon(epsilon)
     described, size, parts = describe(task, {}), min(episodes, BATCH), []

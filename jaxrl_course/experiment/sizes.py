@@ -1,5 +1,6 @@
 """A run's sizes in bytes, as far as they can be known before anything is compiled."""
 
+import math
 from typing import NamedTuple
 
 import jax
@@ -46,7 +47,8 @@ def work_bytes(agent: Agent, task: Task, eval_episodes: int) -> int:
     images = any(is_image(x.shape) for x in jax.tree.leaves(step.obs))
     # A whole rollout goes forward, but only a minibatch goes back.
     per_unit = 4 + 12 // size_setting(agent, "minibatches", 1)
-    activations = per_unit * sum(getattr(agent, "hidden", ())) + 30 * nbytes(step.obs) * images
+    units = sum(getattr(agent, "hidden", ())) * math.prod(task._agent_axis)
+    activations = per_unit * units + 30 * nbytes(step.obs) * images
     drawn_ahead = min(nbytes(state), _LARGEST_CHEAP_STATE)
     per_step = 4 * nbytes(step.obs) + 2 * drawn_ahead + 128 + activations
     drawn = size_setting(agent, "batch_size", 0) * size_setting(agent, "n_steps", 1)

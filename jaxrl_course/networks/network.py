@@ -76,13 +76,22 @@ class Neural(Network):
 
     def init(self, key: Key, action_size: int | None = None) -> Tree:
         """Fresh parameters; `action_size` is for a critic that is given an action."""
-        obs = self.inputs.encode(self.inputs.example(), None)
-        action = None if action_size is None else jnp.zeros((1, action_size))
+        batch = self.inputs.batch_shape(self.example())
+        action = None if action_size is None else jnp.zeros((*batch, action_size))
+        given = self.encode(self.example()), self.initial_carry(*batch), action
         with self._at_its_precision():
-            variables = self.model.init(key, obs, self.initial_carry(1), action)
+            variables = self.model.init(key, *merge_axes(given, len(batch)))
         if set(variables) != {"params"}:
             raise InputError(f"network may hold only parameters, but it has {sorted(variables)}.")
         return variables["params"]
+
+    def example(self) -> Tree:
+        """The smallest batch of observations that it takes."""
+        return self.inputs.example()
+
+    def encode(self, obs: Tree) -> Tree:
+        """The model's inputs."""
+        return self.inputs.encode(obs, self.normalizer)
 
     def _at_its_precision(self) -> AbstractContextManager[Any]:
         return jax.default_matmul_precision(self.precision) if self.precision else nullcontext()
@@ -106,7 +115,7 @@ class Neural(Network):
         self, obs: Tree, carry: Tree = (), action: Float[Array, "*batch size"] | None = None
     ) -> tuple[Array, Tree]:
         batch = self.inputs.batch_shape(obs)
-        flat = merge_axes((self.inputs.encode(obs, self.normalizer), carry, action), len(batch))
+        flat = merge_axes((self.encode(obs), carry, action), len(batch))
         with self._at_its_precision():
             result: Any = self.model.apply({"params": self.params}, *flat)
         return split_axis(result, batch)

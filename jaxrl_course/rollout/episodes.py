@@ -85,7 +85,7 @@ def play(
         own, noise = keys[loop.index], None
         if explore:
             noise_keys = jax.vmap(jax.random.fold_in)(own, 2 * loop.lanes.time + 1)
-            noise = jax.vmap(lambda key: policy._noise(key, ()))(noise_keys)
+            noise = jax.vmap(lambda key: policy._noise(key, task._agent_axis))(noise_keys)
         return step_lanes(task, policy, loop.lanes, noise, task_keys(own, loop.lanes.time))
 
     def deal(loop: _Loop) -> _Loop:

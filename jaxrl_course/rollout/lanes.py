@@ -38,13 +38,21 @@ def start_lanes(task: Task, policy: Policy, keys: Key, once: bool = False) -> La
         state, obs = task.reset_lanes(keys, once)
     else:
         state, obs = jax.vmap(functools.partial(reset_task, task))(keys)
-    names = {RETURN, *(step_shapes(task)[1].info or ())} - {UNSHAPED_REWARD}
+    names = {*_returns(jnp.zeros((1, *task._agent_axis))), *(step_shapes(task)[1].info or ())}
+    names.discard(UNSHAPED_REWARD)
     if action_mask(obs) is not None:
         names.add(NO_VALID_ACTION)
     count = len(keys)
     totals = {name: jnp.zeros(count) for name in names}
-    carry = policy.network.initial_carry(count)
+    carry = policy.network.initial_carry(count, *task._agent_axis)
     return Lanes(state, obs, carry, jnp.zeros(count, jnp.int32), totals)
+
+
+def _returns(reward: Float[Array, "B *agents"]) -> dict[str, Float[Array, "B"]]:
+    """What a step adds to the episode's return: of several agents, their mean and each one's."""
+    if reward.ndim == 1:
+        return {RETURN: reward}
+    return {RETURN: reward.mean(1), **{f"agent_{i}_return": x for i, x in enumerate(reward.T)}}
 
 
 def stagger(task: Task, lanes: Lanes) -> Lanes:
@@ -76,9 +84,9 @@ def step_lanes(
     obs, info = cast_like(step.obs, lanes.obs), dict(step.info or {})
     truncated = (step.truncated | at_limit) & ~step.terminated
 
-    gains = {**info, RETURN: info.get(UNSHAPED_REWARD, step.reward)}
+    gains = {**info, **_returns(info.get(UNSHAPED_REWARD, step.reward))}
     if (mask := action_mask(lanes.obs)) is not None:
-        gains[NO_VALID_ACTION] = policy.action_space.stuck(mask)
+        gains[NO_VALID_ACTION] = policy.action_space.stuck(mask).reshape(len(time), -1).any(1)
     totals = {name: total + gains[name] for name, total in lanes.totals.items()}
     transition = Transition(
         lanes.obs, action, step.reward, step.terminated, truncated, obs, output, lanes.carry, info

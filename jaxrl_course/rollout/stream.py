@@ -26,7 +26,7 @@ def stream(
     # Random numbers cost far less in one call than inside the scan.
     noise_key, step_key, reset_key = fan_out(key, (3,))
     resets = resets_for(task, lanes, reset_key, length)
-    noise = policy._noise(noise_key, shape) if explore else None
+    noise = policy._noise(noise_key, (*shape, *task._agent_axis)) if explore else None
     drawn = spread((noise, fan_out(step_key, shape), resets.ahead), axis=1)
 
     def step(carry: tuple[Lanes, Tree], drawn: Tree) -> tuple[Tree, Tree]:

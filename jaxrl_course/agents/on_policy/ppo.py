@@ -219,7 +219,8 @@ class PPO(OnlineAgent):
 
     def init(self, task: Task, key: Key) -> State:
         state = first_state(self, task, key)
-        carry = self.networks(task, None, None).critic.initial_carry(self.num_envs)
+        critic = self.networks(task, None, None).critic
+        carry = critic.initial_carry(self.num_envs, *task._agent_axis)
         if self.kl_coef is not None:
             state = kl_penalty.start(state)
         if self.cost_limit is not None:

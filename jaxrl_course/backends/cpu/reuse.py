@@ -20,5 +20,6 @@ def shift_and_refresh(
         row = stale.argmax()
         return following.at[row].set(apply(take(steps.next_obs, row))), stale.at[row].set(False)
 
-    first = jnp.roll(output, -1, 0), steps.truncated.any(1).at[-1].set(True)
+    at_limit = steps.truncated.reshape(len(output), -1).any(1)
+    first = jnp.roll(output, -1, 0), at_limit.at[-1].set(True)
     return jax.lax.while_loop(lambda carry: carry[1].any(), refresh, first)[0]
