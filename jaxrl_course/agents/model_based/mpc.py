@@ -1,0 +1,163 @@
+"""Model-predictive control in an ensemble of learned models (after Chua et al., 2018)."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from jaxrl_course.agents.agent import Clock, State
+from jaxrl_course.agents.model_based.dynamics import Dynamics, LearnedTask, outcome
+from jaxrl_course.agents.model_based.planner import Planner
+from jaxrl_course.agents.neural import OnlineAgent
+from jaxrl_course.agents.off_policy import updates
+from jaxrl_course.agents.off_policy.updates import RATE
+from jaxrl_course.agents.rhythm import Rhythm
+from jaxrl_course.backends import random
+from jaxrl_course.core.errors import InputError
+from jaxrl_course.core.settings import COUNT, NON_NEGATIVE, POSITIVE, UNIT, setting
+from jaxrl_course.core.trees import take
+from jaxrl_course.core.types import Key, Metrics, Tree
+from jaxrl_course.envs.host.task import HostTask
+from jaxrl_course.envs.spaces import Box
+from jaxrl_course.envs.task import Task
+from jaxrl_course.networks.policy import Policy
+from jaxrl_course.ops.exploration import EpsilonGreedy, NoisyDeterministic
+from jaxrl_course.ops.moments import Moments
+from jaxrl_course.rollout.replay import Replay
+
+
+class Statistics(NamedTuple):
+    """MPC's `state.normalizer`."""
+
+    obs: Moments
+    outcomes: Moments
+
+
+class MPC(OnlineAgent):
+    """Learns what each action does and pays, and plans afresh before every step.
+
+    It has no value function, so it cannot see a reward that is more than `horizon` steps away.
+    The observation must be one vector that holds the task's whole state.
+    """
+
+    members: int = setting(3, "Networks in the ensemble.", COUNT)
+    horizon: int = setting(16, "Steps in a plan.", COUNT)
+    action_hold: int = setting(4, "Steps for which a plan keeps each action.", COUNT)
+    candidates: int = setting(32, "Plans tried in each round.", COUNT)
+    elites: int = setting(4, "The best plans, which the next round samples near.", COUNT)
+    rounds: int = setting(2, "Of the cross-entropy method, for each action.", COUNT)
+    exploration_noise: float = setting(0.1, "Standard deviation when acting.", NON_NEGATIVE)
+    epsilon: float = setting(0.05, "Share of random actions, if they are discrete.", UNIT)
+    batch_size: int = setting(64, "Transitions in one gradient step.", POSITIVE)
+    updates_per_step: float = setting(
+        2, "Updates for each step of all environments; 0.25 is one in four.", RATE, static=True
+    )
+    buffer_size: int = setting(10_000, "Transitions that each run keeps.", POSITIVE)
+    warmup_steps: int = setting(200, "Random transitions before learning.", NON_NEGATIVE)
+    num_envs: int = 1
+    hidden: tuple[int, ...] = (32, 32)
+    activation: str = "relu"
+    learning_rate: float = 3e-3
+
+    # Not settings here: a model always standardises what it reads and what it predicts.
+    normalize_observations = property(lambda self: False)  # pyright: ignore
+    normalize_rewards = property(lambda self: False)  # pyright: ignore
+    reward_scale = property(lambda self: 1.0)  # pyright: ignore
+
+    def step(self, task: Task, state: State, key: Key, clock: Clock) -> tuple[State, Metrics]:
+        collect_key, learn_key = random.fan_out(key, (2,))
+        explorer = self.explorer(task, state, clock)
+        state, steps, metrics = self.collect(task, state, explorer, collect_key, 1)
+        seen = state.normalizer
+        seen = Statistics(seen.obs.update(steps.obs), seen.outcomes.update(outcome(steps)))
+        state, learn = state._replace(normalizer=seen), functools.partial(self.learn, task, clock)
+        state, learned = updates.store_and_update(self, learn, state, steps, learn_key, clock)
+        return state, metrics | learned
+
+    def explorer(self, task: Task, state: State, clock: Clock) -> Policy:
+        if task.action_space.dimensions:
+            return updates.explorer(self, task, state, clock)
+        epsilon = jnp.where(updates.warming_up(self, clock), 1.0, self.epsilon)
+        return self.policy(task, state).replace(head=EpsilonGreedy(epsilon=epsilon))
+
+    def learn(
+        self, task: Task, clock: Clock, state: State, buffer: Replay, keys: Key
+    ) -> tuple[State, Metrics]:
+        """Draw a batch, and fit every member to it."""
+        steps, _ = buffer.window(buffer.draw_uniform(keys[0], self.batch_size), 1)
+
+        def loss(members: list[Tree]) -> tuple[Array, Metrics]:
+            return self.dynamics(task, members, state.normalizer).loss(take(steps, 0))
+
+        params, moments, metrics = self.descend(loss, state.params, state.optimizer, clock)
+        return state._replace(params=params, optimizer=moments), metrics
+
+    def dynamics(self, task: Task, members: list[Tree], seen: Statistics) -> Dynamics:
+        outputs = task.observation_space.size + 2
+        network = self.build(task, None, (seen.obs,), outputs=outputs, gain=0.1)
+        return Dynamics(
+            network=network, members=members, outcomes=seen.outcomes, action_space=task.action_space
+        )
+
+    def policy(self, task: Task, state: State) -> Policy:
+        space, dynamics = task.action_space, self.dynamics(task, state.params, state.normalizer)
+        shape = (self.rounds, self.candidates, -(-self.horizon // self.action_hold), space.outputs)
+        planner = Planner(
+            inputs=dynamics.network.inputs,
+            dynamics=dynamics,
+            noise=random.normal(jax.random.key(0), shape),
+            gamma=self.gamma,
+            horizon=self.horizon,
+            action_hold=self.action_hold,
+            elites=self.elites,
+        )
+        if space.dimensions:
+            head = NoisyDeterministic(std=self.exploration_noise)
+            return Policy(network=planner, head=head, action_space=space)
+        return self.greedy(task, planner, self.epsilon)
+
+    def model(self, task: Task, state: State, member: int | None = None) -> Task:
+        """What `state` has learned of `task`, as a task that any agent can train in.
+
+        Its state is its observation. Each step is one `member`'s, by default a random one's.
+        """
+        if not isinstance(task, Task):
+            raise InputError(f"task must be a Task, such as rl.make(id) returns, got {task!r}.")
+        if isinstance(task, HostTask):
+            raise InputError(f"A model starts from its task's reset, and {task.name}'s is not JAX.")
+        return LearnedTask(
+            real=task,
+            dynamics=self.dynamics(task, state.params, state.normalizer),
+            member=member,
+            max_steps_in_episode=task.max_steps_in_episode,
+        )
+
+    def init(self, task: Task, key: Key) -> State:
+        lane_key, *keys = jax.random.split(key, 1 + self.members)
+        size = task.observation_space.size
+        seen = Statistics(Moments.empty((size,)), Moments.empty((size + 1,)))
+        network = self.dynamics(task, [], seen).network
+        members = [network.init(key, task.action_space.outputs) for key in keys]
+        return updates.with_replay(self, task, self.start(task, members, lane_key, normalizer=seen))
+
+    def steps_per_iteration(self, task: Task) -> int:
+        return self.num_envs
+
+    def _rhythm(self) -> Rhythm:
+        return updates.rhythm(self)
+
+    def validate(self) -> None:
+        updates.validate_replay(self)
+        if self.elites >= self.candidates:
+            raise InputError(
+                f"elites ({self.elites}) must be fewer than candidates ({self.candidates})."
+            )
+
+    def check(self, task: Task) -> None:
+        super().check(task)
+        space = task.observation_space
+        if not isinstance(space, Box) or len(space.shape) != 1:
+            raise InputError(f"MPC needs one vector as its observation; {task.name} has {space}.")
+        updates.check_replay(self, task)
