@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.errors import InconclusiveDimensionOperation
 
+from jaxrl_course.agents.model_based.planner import Planner
 from jaxrl_course.backends.layers import for_export
 from jaxrl_course.core.errors import InputError, one_line
 from jaxrl_course.core.imports import import_extra
@@ -27,6 +28,8 @@ def export(policy: Policy, path: str | os.PathLike[str]) -> None:
     path = Path(path).expanduser()
     if path.exists() and path.suffix.lower() != ".onnx":
         raise InputError(f"{path} exists and is not an .onnx file, so it is not replaced.")
+    if isinstance(policy.network, Planner):
+        raise InputError("MPC's policy is a search, which ONNX export cannot hold. Use save.")
     jax2onnx = import_extra("jax2onnx", "onnx", "Exporting a policy")
     # These warn of plug-ins for other libraries, and of inner values whose types are left implied.
     for noisy in ("jax2onnx.plugins.plugin_system", "onnx_ir.serde"):

@@ -8,8 +8,11 @@ import flax.linen as nn
 import jax
 import numpy as np
 
+from jaxrl_course.agents.model_based.dynamics import Dynamics
+from jaxrl_course.agents.model_based.planner import Planner
 from jaxrl_course.agents.off_policy.action_values import ActionValues
 from jaxrl_course.agents.tabular.bandits import Constant
+from jaxrl_course.agents.tabular.linucb import Linear
 from jaxrl_course.agents.tabular.table import Table
 from jaxrl_course.agents.tabular.tiles import Tiles
 from jaxrl_course.core.errors import InputError
@@ -37,6 +40,9 @@ KINDS: dict[str, type] = {
     "table": Table,
     "tiles": Tiles,
     "constant": Constant,
+    "linear": Linear,
+    "planner": Planner,
+    "dynamics": Dynamics,
     "box": Box,
     "grid": Grid,
     "discrete": Discrete,
