@@ -7,6 +7,9 @@ from jaxrl_course.agents.agent import Agent as Agent
 from jaxrl_course.agents.agent import Clock as Clock
 from jaxrl_course.agents.agent import State as State
 from jaxrl_course.agents.heuristics import Heuristic as Heuristic
+from jaxrl_course.agents.model_based.mpc import MPC as MPC
+from jaxrl_course.agents.multi_agent.ippo import IPPO as IPPO
+from jaxrl_course.agents.multi_agent.mappo import MAPPO as MAPPO
 from jaxrl_course.agents.neural import OnlineAgent as OnlineAgent
 from jaxrl_course.agents.off_policy.dqn import DQN as DQN
 from jaxrl_course.agents.off_policy.pqn import PQN as PQN
@@ -27,7 +30,9 @@ from jaxrl_course.agents.tabular.bandits import EpsilonGreedy as EpsilonGreedy
 from jaxrl_course.agents.tabular.bandits import GradientBandit as GradientBandit
 from jaxrl_course.agents.tabular.bandits import Thompson as Thompson
 from jaxrl_course.agents.tabular.dyna_q import DynaQ as DynaQ
+from jaxrl_course.agents.tabular.linucb import LinUCB as LinUCB
 from jaxrl_course.agents.tabular.monte_carlo import MonteCarlo as MonteCarlo
+from jaxrl_course.agents.tabular.options import Options as Options
 from jaxrl_course.agents.tabular.q_learning import DoubleQLearning as DoubleQLearning
 from jaxrl_course.agents.tabular.q_learning import ExpectedSARSA as ExpectedSARSA
 from jaxrl_course.agents.tabular.q_learning import QLearning as QLearning
@@ -47,6 +52,7 @@ from jaxrl_course.core.types import TimeStep as TimeStep
 from jaxrl_course.envs.finite import TableTask as TableTask
 from jaxrl_course.envs.gridworld import GridWorld as GridWorld
 from jaxrl_course.envs.joint_spaces import MultiDiscrete as MultiDiscrete
+from jaxrl_course.envs.multi_agent import MultiAgentTask as MultiAgentTask
 from jaxrl_course.envs.shaping import Bonus as Bonus
 from jaxrl_course.envs.shaping import PotentialShaping as PotentialShaping
 from jaxrl_course.envs.spaces import Box as Box

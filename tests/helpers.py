@@ -53,6 +53,43 @@ class Probes(rl.Task):
         return index, rl.TimeStep(self.show(index), reward, ~goes_on & (kind != ENDLESS))
 
 
+class VectorProbes(Probes):
+    """The probes, seen as one-hot vectors."""
+
+    observation_space = rl.Box(0.0, 1.0, (20,))
+
+    def show(self, index):
+        return jax.nn.one_hot(index, 20)
+
+
+class TeamProbes(rl.MultiAgentTask):
+    """Two agents meet the same kind of probe, with opposite contexts and rewards of their own."""
+
+    agents = 2
+    max_steps_in_episode = 3
+    action_space, observation_space = rl.Discrete(2), rl.Discrete(20)
+    continuous = False
+
+    def show(self, index):
+        return jnp.stack([index, index ^ 1], -1)
+
+    def reset(self, key):
+        index = self.show(Probes().reset(key)[0])
+        return index, index
+
+    def step(self, index, action, key):
+        index, step = jax.vmap(Probes().step, (0, 0, None))(index, action, key)
+        return index, rl.TimeStep(step.obs, step.reward, step.terminated[0])
+
+
+def probes_for(agent, continuous=False):
+    if isinstance(agent, rl.IPPO):
+        return TeamProbes()
+    if isinstance(agent, rl.MPC):
+        return VectorProbes(continuous=continuous)
+    return Probes(continuous=continuous, box=isinstance(agent, rl.LinearSARSA))
+
+
 class Counter(rl.Task):
     """Pays 1 a step and shows the time. It terminates at `ends_at`, if that comes."""
 

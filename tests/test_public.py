@@ -24,6 +24,8 @@ WITH_METHODS = {
     "OnlineAgent": "build greedy stochastic start collect scaled descend observe",
     **dict.fromkeys(("PPO", "DQN", "SAC"), "loss"),
     "Task": "observation_space name reset step for_run restart replace settings",
+    "MultiAgentTask": "agents",
+    "MPC": "model",
     "Heuristic": "scores",
     "Study": "summary",
     "GridWorld": "tables",

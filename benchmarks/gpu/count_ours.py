@@ -29,6 +29,11 @@ OWN_TASK = {
     "dpo": "Tokens-v0",
     "grpo": "Tokens-v0",
     "linear-sarsa": "MountainCar-v0",
+    "ippo": "MatrixGame-v0",
+    "mappo": "MatrixGame-v0",
+    "linucb": "Recommend-v0",
+    "mpc": "Pendulum-v1",
+    "options": "FourRooms-v0",
     "nearest-order": "Warehouse-v0",
     "round-robin": "Routing-v0",
     "shortest-queue": "Routing-v0",
@@ -45,6 +50,7 @@ class Wide(nn.Module):
 
 VARIANTS = {
     "dqn:quantile": {"distribution": "quantile", "atoms": 200, "batch_size": 512},
+    "dqn:retrace": {"retrace_lambda": 0.9, "n_steps": 4},
     "dqn:quarter": {"updates_per_step": 0.25},
     "td3:one-update": {"updates_per_step": 1},
     "ppo:target-kl": {"target_kl": 0.02},

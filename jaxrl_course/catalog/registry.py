@@ -15,14 +15,17 @@ from jaxrl_course.envs.task import Task
 TASKS = {
     "GridWorld-v0": "envs.gridworld:GridWorld",
     "CliffWalking-v0": "envs.gridworld:CliffWalking",
+    "FourRooms-v0": "envs.four_rooms:FourRooms",
     "RandomWalk-v0": "envs.finite:RandomWalk",
     "Bandit-v0": "envs.bandit:Bandit",
+    "Recommend-v0": "envs.recommend:Recommend",
     "TMaze-v0": "envs.demonstrations:TMaze",
     "SpeedLimit-v0": "envs.demonstrations:SpeedLimit",
     "Warehouse-v0": "envs.warehouse:Warehouse",
     "Routing-v0": "envs.routing:Routing",
     "Tokens-v0": "envs.tokens:Tokens",
     "ToolUse-v0": "envs.tool_use:ToolUse",
+    "MatrixGame-v0": "envs.multi_agent:MatrixGame",
 }
 
 # name -> the class, and the settings that the name stands for
@@ -42,6 +45,9 @@ AGENTS: dict[str, tuple[str, dict[str, Any]]] = {
     "impala": ("agents.on_policy.impala:IMPALA", {}),
     "trpo": ("agents.on_policy.trpo:TRPO", {}),
     "grpo": ("agents.on_policy.grpo:GRPO", {}),
+    "ippo": ("agents.multi_agent.ippo:IPPO", {}),
+    "mappo": ("agents.multi_agent.mappo:MAPPO", {}),
+    "mpc": ("agents.model_based.mpc:MPC", {}),
     "dpo": ("agents.offline.dpo:DPO", {}),
     "bc": ("agents.offline.bc:BC", {}),
     "cql": ("agents.offline.cql:CQL", {}),
@@ -54,6 +60,7 @@ AGENTS: dict[str, tuple[str, dict[str, Any]]] = {
     "ucb": ("agents.tabular.bandits:UCB", {}),
     "gradient-bandit": ("agents.tabular.bandits:GradientBandit", {}),
     "thompson": ("agents.tabular.bandits:Thompson", {}),
+    "linucb": ("agents.tabular.linucb:LinUCB", {}),
     "monte-carlo": ("agents.tabular.monte_carlo:MonteCarlo", {}),
     "td": ("agents.tabular.sarsa:TD", {}),
     "td-lambda": ("agents.tabular.sarsa:TD", {"trace_lambda": 0.8}),
@@ -62,6 +69,7 @@ AGENTS: dict[str, tuple[str, dict[str, Any]]] = {
     "q-learning": ("agents.tabular.q_learning:QLearning", {}),
     "double-q-learning": ("agents.tabular.q_learning:DoubleQLearning", {}),
     "dyna-q": ("agents.tabular.dyna_q:DynaQ", {}),
+    "options": ("agents.tabular.options:Options", {}),
     "linear-sarsa": ("agents.tabular.tiles:LinearSARSA", {}),
     "nearest-order": ("agents.heuristics:NearestOrder", {}),
     "round-robin": ("agents.heuristics:RoundRobin", {}),

@@ -6,11 +6,12 @@ from jaxrl_course.catalog.library_presets import LIBRARY_PRESETS
 
 # The budget where no preset is tuned: 50,000 steps, but for these.
 DEFAULT_STEPS = {
-    **dict.fromkeys(("ppo", "pqn", "trpo", "reinforce", "grpo"), 200_000),
+    **dict.fromkeys(("ppo", "ippo", "mappo", "pqn", "trpo", "reinforce", "grpo"), 200_000),
     **dict.fromkeys(("a2c", "impala"), 500_000),
     **dict.fromkeys(("dpo", "bc", "cql", "iql"), 4_000),
     **dict.fromkeys(("epsilon-greedy", "optimistic", "ucb", "gradient-bandit", "thompson"), 1_000),
     **dict.fromkeys(("nearest-order", "round-robin", "shortest-queue"), 1_000),
+    **dict.fromkeys(("mpc", "linucb"), 5_000),
 }
 
 _SMALL = {"hidden": (32, 32)}
@@ -30,6 +31,8 @@ _MEMORY = {
     "minibatches": 4,
 }
 _CLIFF = {"steps": 20_000, "gamma": 1.0, "learning_rate": 0.5}
+_ROOMS = {"steps": 30_000, "gamma": 0.9, "learning_rate": 0.125}
+_GAME = {"steps": 20_000, "hidden": (16,), "rollout_length": 16, "learning_rate": 3e-3}
 _BUSINESS = {"num_envs": 64, "minibatches": 8, "learning_rate": 3e-3}
 _MINATAR_GAMES = [f"{game}-MinAtar" for game in ("Asterix", "Breakout", "Freeway", "SpaceInvaders")]
 _MINATAR = {
@@ -173,6 +176,7 @@ PRESETS: dict[tuple[str, str], dict[str, Any]] = {
     ("sac", "Pendulum-v1"): {**_PENDULUM, "learning_rate": 3e-3},
     ("td3", "Pendulum-v1"): _PENDULUM,
     ("ddpg", "Pendulum-v1"): _PENDULUM,
+    ("mpc", "Pendulum-v1"): {"steps": 3_000},
     ("pqn", "CartPole-v1"): {**_SMALL, "steps": 150_000},
     ("pqn", "TMaze-v0"): {**_MEMORY, "steps": 100_000, "learning_rate": 1e-2, "gamma": 0.9},
     **{
@@ -201,6 +205,8 @@ PRESETS: dict[tuple[str, str], dict[str, Any]] = {
         "learning_rate": 1e-2,
     },
     **{(name, "CliffWalking-v0"): _CLIFF for name in ("q-learning", "sarsa", "expected-sarsa")},
+    **{(name, "FourRooms-v0"): _ROOMS for name in ("options", "q-learning")},
+    **{(name, "MatrixGame-v0"): _GAME for name in ("ippo", "mappo")},
     ("linear-sarsa", "MountainCar-v0"): {
         "steps": 100_000,
         "gamma": 1.0,

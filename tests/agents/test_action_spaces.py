@@ -79,7 +79,7 @@ def test_every_part_is_learned_and_no_masked_one_is_taken(name, task, settings):
 
 @pytest.mark.parametrize(("task", "word"), [(Dials(), "MultiDiscrete"), (Panel(), "dictionary")])
 def test_the_other_agents_refuse_them_by_name(task, word):
-    for name in registry.AGENTS:
+    for name in registry.AGENTS.keys() - {"ippo", "mappo"}:
         agent = rl.preset(name)
         if name in POLICY_GRADIENT:
             agent.check(task)

@@ -6,10 +6,10 @@ import pytest
 from helpers import (
     ACTION,
     KEY,
-    Probes,
     assert_identical,
     equations,
     interrupted,
+    probes_for,
     quiet,
     random_policy,
 )
@@ -32,6 +32,8 @@ VARIANTS = {
     "ppo:continuous": {"learning_rate": 3e-3},  # At 0.01, a few runs in a hundred collapse.
     "sac:continuous": {},
     "dqn:quantile": {"distribution": "quantile", "atoms": 4, "double": False},
+    "dqn:retrace": {"retrace_lambda": 0.9, "n_steps": 4},
+    "options:smdp": {"intra_option": False},
 }
 CONTINUOUS = ("ppo:continuous", "sac:continuous", "ddpg", "td3")
 PLAIN = {
@@ -55,6 +57,11 @@ PLAIN = {
     "value_min": -2.0,
     "value_max": 6.0,
     "rollout_length": 16,
+    "options": [[0] * 20, [1] * 20],  # They never stop, so time limits cut them short.
+    "members": 2,
+    "candidates": 8,
+    "elites": 1,
+    "rounds": 1,
 }
 
 
@@ -65,10 +72,7 @@ def case(name):
     if isinstance(agent, BanditAgent) or base in OWN_TASK:
         small = {"hidden": (8,), "pairs": 64} if base == "dpo" else {}
         return agent.replace(**small), rl.make(OWN_TASK.get(base, "Bandit-v0")), 300
-    task = Probes(
-        continuous="continuous" in name or rl.Discrete not in agent.action_spaces,
-        box=base == "linear-sarsa",
-    )
+    task = probes_for(agent, "continuous" in name or rl.Discrete not in agent.action_spaces)
     agent = agent.replace(
         **{k: x for k, x in PLAIN.items() if k in agent.settings()} | VARIANTS.get(name, {})
     )
@@ -87,6 +91,8 @@ def case(name):
         }
         soft = {"initial_temperature": 0.01, "target_entropy": -1.0} if base == "sac" else {}
         return agent.replace(**slower, **soft), task, 16_000
+    if isinstance(agent, rl.MPC):
+        return agent.replace(num_envs=8), task, 12_000
     if isinstance(agent, TabularAgent):
         return agent.replace(learning_rate=0.1), task, 20_000
     return agent, task, 12_000 if "buffer_size" in agent.settings() else 80_000
@@ -96,6 +102,11 @@ def state_values(agent, task, state, obs):
     policy = agent.policy(task, state)
     if isinstance(agent, rl.TD):
         return state.params[obs, 0]
+    if isinstance(agent, rl.MPC):
+        planner = policy.network
+        return jax.vmap(lambda x: planner.returns(x, planner.plan(x)[None])[0])(obs)
+    if isinstance(agent, rl.IPPO):
+        return agent.networks(task, state.params, state.normalizer).value(obs)[:, 0]
     if hasattr(agent, "networks"):
         return agent.networks(task, state.params, state.normalizer).value(obs)
     if isinstance(state.params, dict) and "critics" in state.params:
@@ -107,7 +118,7 @@ def state_values(agent, task, state, obs):
 @pytest.mark.parametrize(
     "name",
     [
-        pytest.param(name, marks=pytest.mark.trains if name in CONTINUOUS else ())
+        pytest.param(name, marks=pytest.mark.trains if name in (*CONTINUOUS, "mpc") else ())
         for name in [*registry.AGENTS, *VARIANTS]
     ],
 )
@@ -133,7 +144,7 @@ def test_contract(name, tmp_path):
     assert not rl.load(tmp_path, task=task).finished
     assert_identical(rl.resume(tmp_path, task=task, progress=False), quiet(*short, **options))
 
-    if not isinstance(task, Probes):
+    if not hasattr(task, "show"):
         return
     obs = task.show(np.arange(10))
     for run, gamma in enumerate([0.5, 0.8]):
@@ -149,7 +160,7 @@ def test_contract(name, tmp_path):
             # If the time limit were read as the end, this would be below 1 + gamma + gamma^2.
             np.testing.assert_allclose(values[8:], 1 / (1 - gamma), rtol=0.08)
         if not isinstance(agent, rl.TD):
-            actions = np.ravel(unbroken.policy(run).act(obs[4:6]))
+            actions = np.reshape(unbroken.policy(run).act(obs[4:6]), (2, -1))[:, 0]
             np.testing.assert_allclose(actions, [-1, 1] if task.continuous else [0, 1], atol=0.5)
 
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from helpers import KEY, Probes, assert_identical, interrupted, quiet, random_policy
+from helpers import KEY, Probes, assert_identical, interrupted, probes_for, quiet, random_policy
 
 import jaxrl_course as rl
 from jaxrl_course.agents.optimizers import optax_optimizers
@@ -62,8 +62,8 @@ def test_every_neural_agent_steps_with_the_optimizer_that_it_is_given(name):
         lambda params: jnp.zeros(()),
         lambda gradient, count, _: (optax.tree.zeros_like(gradient), count + 1),
     )
-    task = rl.make("Tokens-v0") if name == "dpo" else Probes(continuous=name == "ddpg")
     agent = rl.preset(name, optimizer=counts, hidden=())
+    task = rl.make("Tokens-v0") if name == "dpo" else probes_for(agent, continuous=name == "ddpg")
     small = {"warmup_steps": 0, "buffer_size": 128, "pairs": 8, "distribution": None}
     if "dataset" in agent.settings():
         small["dataset"] = rl.record(random_policy(task), task, 4)

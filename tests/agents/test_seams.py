@@ -33,7 +33,9 @@ def one_step(agent, task):
 
 
 def test_no_agent_is_a_kind_of_another():
-    classes = {registry.agent_class(name) for name in registry.AGENTS}
+    """But for IPPO and MAPPO, which are PPO itself, for several agents."""
+    assert all((x.step, x.loss) == (rl.PPO.step, rl.PPO.loss) for x in (rl.IPPO, rl.MAPPO))
+    classes = {registry.agent_class(name) for name in registry.AGENTS} - {rl.IPPO, rl.MAPPO}
     for cls in classes:
         assert all(len(x.__bases__) == 1 for x in cls.__mro__[:-1])
         assert not classes & set(cls.__mro__[1:])

@@ -36,7 +36,8 @@ def test_contract_under_jit_and_vmap(name, mnist):
     task = rl.make(OWN[name]() if name in OWN else name)
     check_shapes(task)
     task = task.replace(max_steps_in_episode=8)
-    agent = rl.PPO(hidden=(4,), num_envs=3, rollout_length=20)
+    agents = (task.agents,) if isinstance(task, rl.MultiAgentTask) else ()
+    agent = (rl.IPPO if agents else rl.PPO)(hidden=(4,), num_envs=3, rollout_length=20)
 
     def play(key):
         state = agent.init(task, key)
@@ -46,7 +47,7 @@ def test_contract_under_jit_and_vmap(name, mnist):
 
     keys = jax.vmap(jax.random.key)(jnp.array([0, 0, 1]))
     steps = jax.device_get(jax.jit(jax.vmap(play))(keys))
-    assert (steps.reward.shape, steps.reward.dtype) == ((3, 20, 3), jnp.float32)
+    assert (steps.reward.shape, steps.reward.dtype) == ((3, 20, 3, *agents), jnp.float32)
     assert steps.done[:, :8].any(1).all()
     assert not (steps.terminated & steps.truncated).any()
     for x in jax.tree.leaves(steps):

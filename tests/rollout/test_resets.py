@@ -13,6 +13,7 @@ from jaxrl_course.backends import sparse
 from jaxrl_course.backends.hardware import ACCELERATOR
 from jaxrl_course.backends.sharding import LANE_AXIS
 from jaxrl_course.catalog import registry
+from jaxrl_course.envs.task import example_action
 
 DRAWN = []
 
@@ -139,7 +140,7 @@ def test_a_cheap_task_gets_no_loop_of_unknown_length(id):
 
     task = rl.make(id).for_run(KEY)
     state, _ = task.reset(KEY)
-    own = loops(lambda: task.step(state, task.action_space.example(), KEY))
+    own = loops(lambda: task.step(state, example_action(task), KEY))
     assert loops(lambda: streamed(task, lanes=1, length=1)) == own
 
 

@@ -77,6 +77,8 @@ KINDS = {
     "q-learning": (rl.QLearning(), task(Grid(3, 4))),
     "linear-sarsa": (rl.LinearSARSA(tiles=3, tilings=2), task(rl.Box(-1, 1, (2,)))),
     "ucb": (rl.UCB(), task()),
+    "linucb": (rl.LinUCB(), task({"x": VECTOR, "action_mask": FLAGS})),
+    "mpc": (rl.MPC(**REPLAY, members=2, horizon=3, action_hold=2), task(acted=LEVERS)),
 }
 
 

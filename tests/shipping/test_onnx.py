@@ -50,8 +50,13 @@ def assert_onnx_acts_alike(policy, batches, folder):
     return right
 
 
+def test_a_planner_is_refused_by_name(tmp_path):
+    with pytest.raises(ValueError, match="MPC's policy is a search"):
+        policy_of("mpc").export(tmp_path / "policy.onnx")
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "mpc"])
 def test_every_kind_of_policy(kind, tmp_path):
     batches = {size: observations(KINDS[kind][1], size) for size in (1, 200)}
     right = assert_onnx_acts_alike(policy_of(kind), batches, tmp_path)
