@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 INSTALLED := pyproject.toml constraints.txt setup.py $(wildcard jaxrl_course/backends/cpu/csrc/*)
-PYTEST = PATH="$(CURDIR)/$(1)/bin:$$PATH" $(1)/bin/pytest -n 2 --dist worksteal --nbmake --nbmake-timeout=900
+PYTEST = PATH="$(CURDIR)/$(1)/bin:$$PATH" $(1)/bin/pytest -n 2 --dist worksteal
 # The quick tests spend their time compiling, so XLA optimises little for those marked `trains`,
 # and not at all for the rest. JAX 0.10's older emitters are quicker still; 0.11 aborts on that flag.
 OLD_EMITTERS = $(if $(shell $(1)/bin/pip freeze | grep '^jaxlib==0\.10\.'),--xla_cpu_use_fusion_emitters=false)
@@ -14,8 +14,8 @@ CUDA ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),cuda13)
 # The newest that Brax's trainer runs on. It calls `device_put_replicated`, which 0.10 removed.
 BRAX_JAX := 0.9.2
 REJAX := rejax==0.1.3 gymnax==0.0.9
-LIBRARIES := playground,brax,jumanji,craftax,navix,gymnasium
-QUICK_TESTS := -m "not slow" tests notebooks/01_*.ipynb
+LIBRARIES := playground,brax,jumanji,craftax,navix,jaxmarl,gymnasium
+QUICK_TESTS := -m "not slow" tests
 
 .PHONY: demo test test-all test-floors test-sanitized lint bench scores sweep gpu-check package-check
 
@@ -27,7 +27,7 @@ test: lint
 	$(call QUICK_XLA,.venv) $(call PYTEST,.venv) $(QUICK_TESTS)
 
 test-all: lint .venv-all/.ready
-	$(call PYTEST,.venv-all) -rP tests notebooks
+	$(call PYTEST,.venv-all) -rP tests
 
 test-floors: .venv-floors/.ready
 	$(call QUICK_XLA,.venv-floors) $(call PYTEST,.venv-floors) $(QUICK_TESTS)

@@ -17,6 +17,7 @@ LIBRARIES = {
     "jumanji": ("jumanji", "jumanji_task:JumanjiTask", "Snake-v1"),
     "craftax": ("craftax", "craftax_task:CraftaxTask", "Craftax-Classic-Symbolic-v1"),
     "navix": ("navix", "navix_task:NavixTask", "Navix-DoorKey-5x5-v0"),
+    "jaxmarl": ("jaxmarl", "jaxmarl_task:JaxMARLTask", "MPE_simple_spread_v3"),
     "gymnasium": ("gymnasium", "gymnasium_task:GymnasiumTask", "LunarLander-v3"),
 }
 EXAMPLES = [f"{prefix}/{example}" for prefix, (*_, example) in LIBRARIES.items()]

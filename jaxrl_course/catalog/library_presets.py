@@ -14,6 +14,7 @@ _CARTPOLE = {
     "reward_scale": 0.1,
     "squash_actions": True,
 }
+_SPREAD = {"steps": 1_000_000, "num_envs": 32, "gamma": 0.9, "learning_rate": 2e-3}
 _GRID = {"hidden": (64,), "activation": "relu", "shared_torso": True}
 
 # (agent, task) -> settings, with the budget as `steps`
@@ -57,6 +58,7 @@ LIBRARY_PRESETS: dict[tuple[str, str], dict[str, Any]] = {
         "exploration_fraction": 0.15,
     },
     ("ppo", "navix/Navix-DoorKey-5x5-v0"): {**_GRID, "steps": 400_000, "num_envs": 32},
+    **{(name, "jaxmarl/MPE_simple_spread_v3"): _SPREAD for name in ("ippo", "mappo")},
     ("ppo", "gymnasium/CartPole-v1"): {"steps": 50_000},
     ("ppo", "gymnasium/LunarLander-v3"): {
         "steps": 600_000,

@@ -275,7 +275,7 @@ def test_every_accelerator_preset_is_a_valid_agent():
     assert agent.num_envs * agent.rollout_length == 1024 * 32 * 30  # Brax's batch
 
 
-@pytest.mark.parametrize("prefix", ["playground", "brax", "jumanji", "craftax", "navix"])
+@pytest.mark.parametrize("prefix", ["playground", "brax", "jumanji", "craftax", "navix", "jaxmarl"])
 def test_a_missing_extra_gives_its_command(prefix, jaxrl, monkeypatch):
     package, _, name = libraries.LIBRARIES[prefix]
     for module in [package, *(x for x in sys.modules if x.startswith(f"{package}."))]:
