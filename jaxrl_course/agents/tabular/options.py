@@ -17,6 +17,7 @@ from jaxrl_course.core.settings import numbers, setting
 from jaxrl_course.core.trees import select, take
 from jaxrl_course.core.types import Key, Metrics, Tree, action_mask
 from jaxrl_course.envs.task import Task
+from jaxrl_course.envs.wrappers import unwrapped
 from jaxrl_course.networks.policy import Policy
 from jaxrl_course.ops.distributions import MASKED
 from jaxrl_course.ops.exploration import EpsilonGreedy
@@ -83,8 +84,13 @@ class Options(TabularAgent):
         running = running._replace(option=jnp.where(stops, NONE, running.option))
         return with_extra(state._replace(params=q), running=running), metrics
 
-    def given(self, task: Any) -> Any:
-        return task.options() if self.options is None else self.options
+    def given(self, task: Task) -> Any:
+        if self.options is not None:
+            return self.options
+        own = getattr(unwrapped(task), "options", None)
+        if not callable(own):
+            raise InputError(f"{task.name} has no options(), as FourRooms-v0 has. Set options.")
+        return own()
 
     def choices(self, task: Task) -> Int[Array, "S choices"]:
         """The action of each choice in each state. An action is an option that lasts one step."""
@@ -113,8 +119,6 @@ class Options(TabularAgent):
 
     def check(self, task: Task) -> None:
         super().check(task)
-        if self.options is None and not callable(getattr(task, "options", None)):
-            raise InputError(f"{task.name} has no options(), as FourRooms-v0 has. Set options.")
         options, states, n = self.given(task), self.table(task).size, task.action_space.n
         if np.shape(options)[1:] != (states,):
             raise InputError(

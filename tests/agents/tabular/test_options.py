@@ -60,6 +60,10 @@ def test_values_agree_with_exact_planning(task, steps, intra_option):
     assert rl.planning.optimality_gap(task, result.policy(), 0.9) < 0.01
 
 
+def test_a_wrapped_task_keeps_its_options():
+    np.testing.assert_array_equal(rl.Options().given(rl.Bonus(ROOMS, on=5)), ROOMS.options())
+
+
 def test_an_option_stops_before_a_masked_action():
     class Gate(rl.Task):
         """Action 1 is allowed on every other step, and is counted where it is not."""
