@@ -90,7 +90,7 @@ class JaxMARLTask(LibraryTask, MultiAgentTask):
             return Discrete(max(int(space.n) for space in spaces))
         boxes = {Box(x.low, x.high, x.shape) if hasattr(x, "low") else None for x in spaces}
         if len(boxes) > 1 or not (box := boxes.pop()):
-            raise InputError(f"{self.name}'s agents must have discrete actions, or the same box.")
+            raise InputError("Its agents must each have one discrete action, or the same box.")
         return box
 
     @property
