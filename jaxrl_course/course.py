@@ -1,12 +1,16 @@
-"""Two helpers for the notebooks."""
+"""Helpers for the notebooks."""
 
+from collections.abc import Callable
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from jaxrl_course.backends.hardware import Hardware
+from jaxrl_course.catalog.exercises import CASES
+from jaxrl_course.core.settings import unknown
 
-__all__ = ["check", "sized"]
+__all__ = ["check", "mark", "sized"]
 
 
 def sized(cpu: int, accelerator: int) -> int:
@@ -15,10 +19,34 @@ def sized(cpu: int, accelerator: int) -> int:
 
 
 def check(answer: Any, right: Any, tolerance: float = 0.01) -> str:
-    """Mark an exercise, without giving its answer away. None is not yet answered."""
+    """Compare an answer with the right one, for exercises of your own. None is not yet answered."""
     if answer is None:
         return "Your turn: replace None with your answer."
     if isinstance(answer, str) or isinstance(right, str):
         return "Right." if answer == right else "Not yet."
     close = np.shape(answer) == np.shape(right) and np.allclose(answer, right, 0, tolerance)
     return "Right." if close else "Not yet."
+
+
+def mark(function: Callable[..., Any]) -> str:
+    """Try a notebook's exercise, known by its name, on hidden cases.
+
+    The verdict names the first situation in which it is wrong, and gives no number away.
+    """
+    if function.__name__ not in CASES:
+        raise unknown("exercise", function.__name__, CASES)
+    for situation, (arguments, right) in CASES[function.__name__].items():
+        try:
+            answer = function(*(jnp.array(x) if isinstance(x, list) else x for x in arguments))
+        except NotImplementedError:
+            return f"Your turn: write {function.__name__}, and run both cells again."
+        if answer is None:
+            return "Not yet: it returns nothing."
+        several = isinstance(right, tuple)
+        answers = answer if several and isinstance(answer, tuple | list) else [answer]
+        rights = right if several else [right]
+        if [np.shape(x) for x in answers] != [np.shape(x) for x in rights]:
+            return f"Not yet: its result has the wrong shape when {situation}."
+        if not all(np.allclose(a, b, atol=1e-4) for a, b in zip(answers, rights, strict=True)):
+            return f"Not yet: it is wrong when {situation}."
+    return "Right."

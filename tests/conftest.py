@@ -15,16 +15,16 @@ signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job sta
 
 def pytest_collection_modifyitems(items):
     """The longest test starts first, so that it is not the straggler."""
-    items.sort(key=lambda item: item.name not in ("test_breakout", "01_a_thousand_seeds.ipynb"))
+    items.sort(key=lambda item: item.name != "test_breakout")
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_protocol(item):
-    """`make test` turns the optimiser off. Notebooks and tests that train get it back."""
+    """`make test` turns the optimiser off. Tests that train get it back."""
     import jax
 
     switch = "jax_disable_most_optimizations"
-    trains = item.get_closest_marker("trains") or item.path.suffix == ".ipynb"
+    trains = item.get_closest_marker("trains")
     if not (trains and os.environ.get(switch.upper()) == "1"):
         return (yield)
     with mock.patch.dict(os.environ, {switch.upper(): "0"}):  # for the processes that it starts

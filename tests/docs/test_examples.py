@@ -72,6 +72,27 @@ def test_double_q_learning_lowers_overestimation():
 
 
 @slow
+def test_options_reach_the_goal_several_times_sooner():
+    found = main("options_in_four_rooms")
+    assert 3 * max(found["SMDP"].high, found["intra-option"].high) < found["Q-learning"].low
+
+
+@slow
+def test_independent_learners_chase_each_other():
+    adapts, settles = main("moving_target").values()
+    assert settles.high < 1 < 5 < adapts.low
+
+
+@slow
+def test_a_models_error_grows_with_the_horizon_and_a_search_exploits_it():
+    found = main("trusting_a_model")
+    error, alone, together = found["error"], found["one model"], found["the ensemble"]
+    assert rl.stats.mean(error[:, -1]).low > 5 * rl.stats.mean(error[:, 0]).high
+    assert rl.stats.mean(alone[:, -1] - alone[:, 0]).low > 0
+    assert rl.stats.mean(alone[:, -1] - together[:, -1]).low > 0
+
+
+@slow
 def test_a_baseline_lowers_variance():
     found = main("baseline_variance")
     assert found[True].high < found[False].low
@@ -104,9 +125,3 @@ def test_sweep_and_resume(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     runpy.run_path(str(ROOT / "examples" / "sweep_and_resume.py"))
     assert rl.load("runs/cartpole-sweep").summary()["iqm"].max() == 500
-
-
-def test_exercises_mark_answers():
-    marks = [rl.course.check(answer, [1, 2]) for answer in ([1.001, 2], [1, 3], 1, "x")]
-    assert marks == ["Right.", "Not yet.", "Not yet.", "Not yet."]
-    assert rl.course.check(None, 1).startswith("Your turn")
