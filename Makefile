@@ -17,7 +17,7 @@ REJAX := rejax==0.1.3 gymnax==0.0.9
 LIBRARIES := playground,brax,jumanji,craftax,navix,jaxmarl,gymnasium
 QUICK_TESTS := -m "not slow" tests
 
-.PHONY: demo test test-all test-floors test-sanitized lint bench scores sweep gpu-check package-check
+.PHONY: demo test test-all test-floors test-sanitized lint docs notebooks bench scores sweep gpu-check package-check
 
 demo: $(READY)
 	mkdir -p runs
@@ -46,6 +46,14 @@ lint: $(READY)-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/pyright --pythonpath $(BIN)/python
 	$(BIN)/lint-imports
+
+# The manual as a site, in build/site. A broken link is an error.
+docs: $(READY)-dev
+	$(BIN)/mkdocs build
+
+# Saves the notebooks' pictures anew. `make notebooks ROWS="dqn robot"` runs only those.
+notebooks: .venv-all/.ready
+	PATH="$(CURDIR)/.venv-all/bin:$$PATH" .venv-all/bin/python notebooks/run.py $(ROWS)
 
 # `make bench PARTS="rejax scaling"` runs only those parts.
 # With an NVIDIA GPU, every side gets CUDA. For an older driver, add CUDA=cuda12.
