@@ -77,6 +77,7 @@ def settings(cls):
     for name, field in cls.fields().items():
         default = "required" if field.default is dataclasses.MISSING else f"`{field.default!r}`"
         rule = field.metadata.get("rule")
-        help, kind = field.metadata.get("help", ""), annotation(field)
+        help = field.metadata.get("help", "")
+        kind = re.sub(r"<class '|'>|\w+\.(?=\w)", "", annotation(field))
         rows.append(f"| `{name}` | `{kind}` | {default} | {help} | {rule.words if rule else ''} |")
     return "\n".join(rows) if cls.fields() else ""
