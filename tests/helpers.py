@@ -114,6 +114,11 @@ def equations(jaxpr):
             yield from equations(inner)
 
 
+# XLA fuses other multiply-adds in a batch of another width, and the last bit can break a tie
+# between actions. A product with a power of two is exact, so these tables agree at any width.
+EXACT = {"gamma": 0.5, "learning_rate": 0.25}
+
+
 def quiet(*args, **options):
     return rl.run(*args, progress=False, **options)
 

@@ -6,7 +6,7 @@ import signal
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import assert_identical, assert_same_states, quiet
+from helpers import EXACT, assert_identical, assert_same_states, quiet
 
 import jaxrl_course as rl
 
@@ -18,14 +18,6 @@ DQN = rl.DQN(**CONSTANT, epsilon_start=0.2, epsilon_end=0.2, buffer_size=512, wa
 
 def extended(folder, **options):
     return rl.resume(folder, progress=False, **options)
-
-
-def assert_same_to_rounding(first, second):
-    """For seeds trained in batches of other widths, where XLA fuses other multiply-adds."""
-    for run in range(len(second.returns)):
-        np.testing.assert_allclose(first.state(run).params, second.state(run).params, atol=1e-4)
-    pd.testing.assert_frame_equal(first.curves, second.curves, atol=1e-5)
-    assert first.runs.equals(second.runs)
 
 
 @pytest.mark.parametrize(
@@ -79,27 +71,25 @@ def test_a_schedule_is_stretched_over_the_new_total(tmp_path):
 
 
 def test_an_extension_that_is_interrupted_resumes(tmp_path):
-    broken, whole, more = tmp_path / "broken", tmp_path / "whole", {"steps": 10**5, "seeds": 3}
-    for folder in (broken, whole):
-        quiet(rl.QLearning(), TASK, 200, 2, directory=folder)
+    agent = rl.QLearning(**EXACT)
+    quiet(agent, TASK, 200, 2, directory=tmp_path)
     with pytest.raises(KeyboardInterrupt):
-        extended(broken, **more, callback=lambda _: signal.raise_signal(signal.SIGINT))
-    assert not rl.load(broken).finished
-    result = extended(broken)
-    assert_identical(result, extended(whole, **more))
-    assert_same_to_rounding(result, quiet(rl.QLearning(), TASK, **more))
+        extended(
+            tmp_path, steps=10**5, seeds=3, callback=lambda _: signal.raise_signal(signal.SIGINT)
+        )
+    assert not rl.load(tmp_path).finished
+    assert_same_states(extended(tmp_path), quiet(agent, TASK, 10**5, 3))
 
 
 def test_added_seeds_are_trained_and_the_old_ones_are_not(tmp_path):
-    sweep, seen = {"gamma": [0.5, 0.9]}, []
-    first = quiet(rl.QLearning(), TASK, 300, [7, 3], sweep=sweep, directory=tmp_path)
+    agent, sweep, seen = rl.QLearning(**EXACT), {"gamma": [0.5, 0.25]}, []
+    first = quiet(agent, TASK, 300, [7, 3], sweep=sweep, directory=tmp_path)
     extended(tmp_path, seeds=3, callback=seen.append)
     result = extended(tmp_path, seeds=[3, 0], callback=seen.append)
     assert pd.concat(seen)["seed"].unique().tolist() == [8, 0]
     assert result.runs["seed"].tolist() == [7, 3, 8, 0] * 2
     np.testing.assert_array_equal(result.state(5).params, first.state(3).params)
-    assert_identical(rl.load(tmp_path), result)
-    assert_same_to_rounding(result, quiet(rl.QLearning(), TASK, 300, [7, 3, 8, 0], sweep=sweep))
+    assert_identical(rl.load(tmp_path), quiet(agent, TASK, 300, [7, 3, 8, 0], sweep=sweep))
     manifest = json.loads((tmp_path / "manifest.json").read_text())
     assert manifest["earlier"] == [{"steps": 300, "seeds": 2}, {"steps": 300, "seeds": 3}]
 

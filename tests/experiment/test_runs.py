@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import Counter, assert_identical, quiet
+from helpers import EXACT, Counter, assert_identical, quiet
 
 import jaxrl_course as rl
 from jaxrl_course.experiment import program
@@ -99,15 +99,16 @@ def test_one_diverged_run_is_marked_and_spoils_no_other():
 
 def test_a_list_sweeps_just_its_settings(tmp_path):
     points = [{"gamma": 0.9}, {"gamma": 0.5, "slip": 0.0}, {}]
-    listed = quiet("q-learning", TASK, 500, 2, sweep=points, directory=tmp_path)
+    agent = rl.QLearning(learning_rate=EXACT["learning_rate"])
+    listed = quiet(agent, TASK, 500, 2, sweep=points, directory=tmp_path)
     table = listed.summary()[["gamma", "slip"]]
     assert table.to_numpy().tolist() == [[0.9, 0.2], [0.5, 0.0], [listed.agent(4).gamma, 0.2]]
     alone = quiet(listed.agent(0).replace(gamma=0.5), TASK.replace(slip=0.0), 500, 2)
-    np.testing.assert_allclose(listed.state(3).params, alone.state(1).params, atol=1e-6)
+    np.testing.assert_array_equal(listed.state(3).params, alone.state(1).params)
     assert listed.best() in points
     assert_identical(rl.resume(tmp_path, progress=False), listed)
     with pytest.raises(ValueError, match="different experiment: sweep"):
-        quiet("q-learning", TASK, 500, 2, sweep=points[::-1], directory=tmp_path)
+        quiet(agent, TASK, 500, 2, sweep=points[::-1], directory=tmp_path)
     with pytest.raises(ValueError, match="needs a grid"):
         rl.plotting.sweep_heatmap(listed)
 

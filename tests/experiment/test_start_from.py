@@ -6,7 +6,7 @@ import shutil
 import jax
 import numpy as np
 import pytest
-from helpers import assert_identical, interrupted, quiet
+from helpers import EXACT, assert_identical, interrupted, quiet
 
 import jaxrl_course as rl
 
@@ -91,7 +91,7 @@ def test_ppo_goes_on_from_a_clone():
 def test_the_folder_records_its_start_and_needs_it_no_more(tmp_path):
     old, new = tmp_path / "old", tmp_path / "new"
     source = quiet(rl.QLearning(), TASK, 300, 2, directory=old)
-    call = (rl.SARSA(), CHANGED, 10**5, 2)
+    call = (rl.SARSA(**EXACT), CHANGED, 10**5, 2)
     interrupted(*call, start_from=old, directory=new)
     origin = json.loads((new / "manifest.json").read_text())["start_from"]["origin"]
     facts = {"kind": "result", "agent": "QLearning", "task": "GridWorld-v0", "steps": 300}
