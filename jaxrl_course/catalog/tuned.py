@@ -89,15 +89,17 @@ PRESETS: dict[tuple[str, str], dict[str, Any]] = {
         "entropy_coef": 0.0,
         "cost_limit": 12.0,
     },
-    # With less entropy some seeds settle on working until the battery is flat, and never charge.
+    # With a smaller network or less entropy, some seeds work until the battery is flat, and never
+    # learn to charge.
     ("ppo", "Warehouse-v0"): {
         **_BUSINESS,
-        **_SMALL,
-        "steps": 2_000_000,
-        "gamma": 0.995,
-        "trace_lambda": 0.7,
-        "learning_rate": 8e-3,
-        "entropy_coef": 0.25,
+        "steps": 1_500_000,
+        "hidden": (64, 64),
+        "activation": "relu",
+        "gamma": 0.985,
+        "trace_lambda": 0.8,
+        "learning_rate": 6e-3,
+        "entropy_coef": 0.17,
     },
     ("ppo", "Routing-v0"): {**_BUSINESS, "steps": 600_000, "gamma": 0.97},
     ("ppo", "Tokens-v0"): {
@@ -231,4 +233,17 @@ PRESETS: dict[tuple[str, str], dict[str, Any]] = {
 RETUNED = [
     ("dqn", "CartPole-v1", {"n_steps": 4, "learning_rate": 1e-3}),
     *(("ppo", game, {"shared_torso": False, "steps": 8_000_000}) for game in _MINATAR_GAMES),
+    (
+        "ppo",
+        "Warehouse-v0",
+        {
+            "steps": 2_000_000,
+            "hidden": (32, 32),
+            "activation": "tanh",
+            "gamma": 0.995,
+            "trace_lambda": 0.7,
+            "learning_rate": 8e-3,
+            "entropy_coef": 0.25,
+        },
+    ),
 ]

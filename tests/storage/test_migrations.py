@@ -124,6 +124,21 @@ def test_a_folder_keeps_the_budget_of_an_earlier_preset():
     assert released in list(earlier_presets(*now))
 
 
+def test_the_warehouses_released_preset_is_an_earlier_one():
+    task = rl.make("Warehouse-v0")
+    now = rl.preset("ppo", task), task, rl.preset_steps("ppo", task)
+    released = rl.PPO(
+        hidden=(32, 32),
+        num_envs=64,
+        minibatches=8,
+        gamma=0.995,
+        trace_lambda=0.7,
+        learning_rate=8e-3,
+        entropy_coef=0.25,
+    )
+    assert (released, 2_000_000) in list(earlier_presets(*now))
+
+
 def test_a_subclass_opens_a_folder_from_before_its_base_had_a_setting(tmp_path):
     class Mine(rl.PPO):
         pass
