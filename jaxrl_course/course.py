@@ -10,22 +10,12 @@ from jaxrl_course.backends.hardware import Hardware
 from jaxrl_course.catalog.exercises import CASES
 from jaxrl_course.core.settings import unknown
 
-__all__ = ["check", "mark", "sized"]
+__all__ = ["mark", "sized"]
 
 
 def sized(cpu: int, accelerator: int) -> int:
     """One size for a CPU, and another for a GPU or TPU."""
     return cpu if Hardware.current().shares_memory else accelerator
-
-
-def check(answer: Any, right: Any, tolerance: float = 0.01) -> str:
-    """Compare an answer with the right one, for exercises of your own. None is not yet answered."""
-    if answer is None:
-        return "Your turn: replace None with your answer."
-    if isinstance(answer, str) or isinstance(right, str):
-        return "Right." if answer == right else "Not yet."
-    close = np.shape(answer) == np.shape(right) and np.allclose(answer, right, 0, tolerance)
-    return "Right." if close else "Not yet."
 
 
 def mark(function: Callable[..., Any]) -> str:

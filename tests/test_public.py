@@ -138,7 +138,9 @@ def test_a_released_interface_is_still_accepted(release):
         dict(re.fullmatch(r"([^(:]+)(.*)", line).groups() for line in lines)
         for lines in (listing(), release.read_text().splitlines())
     )
-    assert not [k for k, old in released.items() if k not in today or not accepts(today[k], old)]
+    broken = [k for k, old in released.items() if k not in today or not accepts(today[k], old)]
+    upgrade_steps = (LIST.parents[2] / "CHANGELOG.md").read_text()
+    assert not [name for name in broken if f"`{name}` is gone" not in upgrade_steps]
 
 
 def test_what_counts_as_a_break():

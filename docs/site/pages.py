@@ -20,13 +20,13 @@ LINK = re.compile(r"(?<=\]\()[^)#:\s]+(?=[)#])")
 
 
 def on_files(files, config):
-    written = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *ROOT.glob("docs/*.md")]
+    written = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
     course, reference = notebook_pages.pages(ROOT), reference_pages.pages()
     pages = {x.relative_to(ROOT).as_posix(): x.read_text() for x in written} | course | reference
     listed = re.findall(r"^\| \[.*?\]\((docs/.*?)\)", pages["README.md"], re.MULTILINE)
     config.nav = [
         {"Home": "README.md"},
-        {"Manual": [*listed, "CONTRIBUTING.md"]},
+        {"Manual": [*listed, "CHANGELOG.md", "CONTRIBUTING.md"]},
         {"Notebooks": [name for name in course if name.endswith(".md")]},
         {"Reference": reference_pages.navigation(reference)},
     ]

@@ -1,15 +1,13 @@
 """An agent by name, with the settings and step budget that suit a task."""
 
-from collections.abc import Iterator
 from typing import Any
 
 from jaxrl_course.agents.agent import Agent
 from jaxrl_course.catalog import registry
 from jaxrl_course.catalog.accelerator_presets import COVERED, advised
-from jaxrl_course.catalog.tuned import DEFAULT_STEPS, PRESETS, RETUNED
+from jaxrl_course.catalog.tuned import DEFAULT_STEPS, PRESETS
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.envs.adapters.playground_task import PRIVILEGED, PlaygroundTask
-from jaxrl_course.envs.task import Task
 from jaxrl_course.envs.wrappers import unwrapped
 
 
@@ -41,14 +39,3 @@ def preset(agent: str, task: Any = None, *, accelerator: bool = False, **setting
 def preset_steps(agent: str, task: Any = None, *, accelerator: bool = False) -> int:
     """The step budget that goes with `preset(agent, task)`."""
     return _lookup(agent, task, accelerator)["steps"]
-
-
-def earlier_presets(agent: Agent, task: Task, steps: int) -> Iterator[tuple[Agent, int]]:
-    """What the call that takes `agent` and `steps` from a preset would once have taken."""
-    for name, task_name, old in RETUNED:
-        if task.name == task_name and type(agent) is type(preset(name, task)):
-            now, new = agent.settings() | {"steps": steps}, _lookup(name, task)
-            back = {k: x for k, x in old.items() if now[k] == new[k]}
-            for budget in dict.fromkeys((steps, back.pop("steps", steps))):
-                if back or budget != steps:
-                    yield agent.replace(**back), budget

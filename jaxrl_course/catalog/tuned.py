@@ -227,23 +227,3 @@ PRESETS: dict[tuple[str, str], dict[str, Any]] = {
     },
     **LIBRARY_PRESETS,
 }
-
-
-# (agent, task, the values that a release gave to the settings of its preset that have changed)
-RETUNED = [
-    ("dqn", "CartPole-v1", {"n_steps": 4, "learning_rate": 1e-3}),
-    *(("ppo", game, {"shared_torso": False, "steps": 8_000_000}) for game in _MINATAR_GAMES),
-    (
-        "ppo",
-        "Warehouse-v0",
-        {
-            "steps": 2_000_000,
-            "hidden": (32, 32),
-            "activation": "tanh",
-            "gamma": 0.995,
-            "trace_lambda": 0.7,
-            "learning_rate": 8e-3,
-            "entropy_coef": 0.25,
-        },
-    ),
-]

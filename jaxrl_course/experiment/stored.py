@@ -10,7 +10,6 @@ from typing import Any
 from jaxrl_course.agents.agent import BULK
 from jaxrl_course.agents.optimizers import NotPassedIn, Optimizer
 from jaxrl_course.catalog import registry
-from jaxrl_course.catalog.presets import earlier_presets
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.experiment.definition import Earlier, Experiment
 from jaxrl_course.experiment.describe import NotStored, describe, differences, rebuild
@@ -22,7 +21,7 @@ from jaxrl_course.storage.checkpoint import Arrays
 from jaxrl_course.storage.folder import IDENTITY, INPUTS, MANIFEST, Folder
 from jaxrl_course.storage.provenance import distribution_of
 
-_TO_GROW = ", or give this one more steps or seeds with rl.resume or `jaxrl resume`"
+_TO_GROW, _TO_FINISH = "give this one more steps or seeds", "go on with the folder's own settings"
 
 
 def stored_experiment(
@@ -98,23 +97,13 @@ def stored_outcome(
 
 
 def as_it_began(folder: Folder, experiment: Experiment) -> Experiment:
-    """`experiment` with the folder's history, and the earlier form of its preset if it has that."""
+    """`experiment` with the folder's history of extensions, if it has the same steps and seeds."""
     if not folder.begun:
         return experiment
-    if (folder.read()["steps"], folder.manifest["seeds"]) == (
-        experiment.steps,
-        [*experiment.seeds],
-    ):
-        experiment = dataclasses.replace(experiment, earlier=_earlier(folder))
-    for agent, steps in earlier_presets(experiment.agent, experiment.task, experiment.steps):
-        stored = {name: folder.read()[name] for name in ("agent", "steps")}
-        if not any(differences(stored, {"agent": describe(agent, {}), "steps": steps})):
-            given = {"agent": describe(experiment.agent, {}), "steps": experiment.steps}
-            changes = "; ".join(differences(stored, given))
-            message = f"{folder.path} began with an earlier preset, and keeps it: {changes}."
-            warnings.warn(message, stacklevel=4)
-            return dataclasses.replace(experiment, agent=agent, steps=steps)
-    return experiment
+    held = folder.read()["steps"], folder.manifest["seeds"]
+    if held != (experiment.steps, [*experiment.seeds]):
+        return experiment
+    return dataclasses.replace(experiment, earlier=_earlier(folder))
 
 
 def with_the_folders_seeds(folder: Folder, experiment: Experiment) -> Experiment:
@@ -197,7 +186,8 @@ def _confirm(folder: Folder, identity: dict[str, Any]) -> None:
         can_grow = all(phrase.startswith(("steps ", "seeds ")) for phrase in found)
         raise InputError(
             f"{folder.path} holds a different experiment: {'; '.join(found)}. "
-            + f"Choose another directory{_TO_GROW * can_grow}."
+            + f"Choose another directory, or {_TO_GROW if can_grow else _TO_FINISH} with rl.resume "
+            + "or `jaxrl resume`."
         )
 
 

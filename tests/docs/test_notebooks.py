@@ -73,9 +73,3 @@ def test_a_verdict_names_the_situation_and_no_number():
     ]
     with pytest.raises(ValueError, match="Unknown exercise 'pictures'"):
         rl.course.mark(pictures)
-
-
-def test_an_answer_is_checked():
-    marks = [rl.course.check(answer, [1, 2]) for answer in ([1.001, 2], [1, 3], 1, "x")]
-    assert marks == ["Right.", "Not yet.", "Not yet.", "Not yet."]
-    assert rl.course.check(None, 1).startswith("Your turn")

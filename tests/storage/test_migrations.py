@@ -11,7 +11,6 @@ import pytest
 from helpers import ROOT, Counter, assert_identical, interrupted, quiet, random_policy
 
 import jaxrl_course as rl
-from jaxrl_course.catalog.presets import earlier_presets
 from jaxrl_course.experiment import loop
 from jaxrl_course.storage import migrations
 
@@ -105,38 +104,15 @@ def test_saved_arrays_that_the_network_would_ignore_are_refused(tmp_path):
             call()
 
 
-def test_a_folder_keeps_the_preset_that_it_began_with(tmp_path):
+def test_a_folder_resumes_from_its_own_settings_and_refuses_others(tmp_path):
     def train(**settings):
         agent = rl.preset("dqn", "CartPole-v1", hidden=(4,), **settings)
         return quiet(agent, "CartPole-v1", 16, directory=tmp_path, eval_episodes=0)
 
     first = train(n_steps=4, learning_rate=1e-3)
-    with pytest.warns(UserWarning, match="earlier preset, and keeps it: .*n_steps"):
-        assert train().agent() == first.agent()
-    with pytest.raises(ValueError, match="different experiment"):
-        train(learning_rate=0.1)
-
-
-def test_a_folder_keeps_the_budget_of_an_earlier_preset():
-    task = rl.make("Breakout-MinAtar")
-    now = rl.preset("ppo", task), task, rl.preset_steps("ppo", task)
-    released = rl.preset("ppo", task, shared_torso=False), 8_000_000
-    assert released in list(earlier_presets(*now))
-
-
-def test_the_warehouses_released_preset_is_an_earlier_one():
-    task = rl.make("Warehouse-v0")
-    now = rl.preset("ppo", task), task, rl.preset_steps("ppo", task)
-    released = rl.PPO(
-        hidden=(32, 32),
-        num_envs=64,
-        minibatches=8,
-        gamma=0.995,
-        trace_lambda=0.7,
-        learning_rate=8e-3,
-        entropy_coef=0.25,
-    )
-    assert (released, 2_000_000) in list(earlier_presets(*now))
+    with pytest.raises(ValueError, match=r"n_steps is 4 in the folder and 8 here.*rl\.resume"):
+        train()
+    assert rl.resume(tmp_path, progress=False).agent() == first.agent()
 
 
 def test_a_subclass_opens_a_folder_from_before_its_base_had_a_setting(tmp_path):
