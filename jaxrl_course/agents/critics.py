@@ -9,7 +9,7 @@ from jaxtyping import Array, Float
 from jaxrl_course.agents.neural import NeuralAgent
 from jaxrl_course.backends.kernels import ensemble, pick
 from jaxrl_course.core.pytree import Node
-from jaxrl_course.core.types import Key, Tree
+from jaxrl_course.core.types import Key, Tree, zero_at_dead_ends
 from jaxrl_course.envs.task import Task, actions_of
 from jaxrl_course.networks.network import Neural
 from jaxrl_course.networks.policy import Policy
@@ -38,7 +38,11 @@ class Critics(Node):
     ) -> tuple[Float[Array, "N"], Float[Array, "N"]]:
         """The smallest critic's value of the policy that gave `output`, and its entropy. Exact."""
         q = jnp.where(allowed(output), self.outputs(obs).min(0), 0.0)
-        return (jnp.exp(policy.head.log_probs(output)) * q).sum(-1), policy.head.entropy(output)
+        value, entropy = (
+            (jnp.exp(policy.head.log_probs(output)) * q).sum(-1),
+            policy.head.entropy(output),
+        )
+        return zero_at_dead_ends(value, obs), zero_at_dead_ends(entropy, obs)
 
 
 class ContinuousCritics(Critics):

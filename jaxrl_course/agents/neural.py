@@ -1,6 +1,5 @@
 """The bases of agents with a neural network: their common settings, and helpers that they call."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -19,7 +18,9 @@ from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.settings import POSITIVE, UNIT, Rule, one_of, setting
 from jaxrl_course.core.trees import cast_like
 from jaxrl_course.core.types import Key, Metrics, Scalar, Transition, Tree
-from jaxrl_course.envs.task import Task, actions_of
+from jaxrl_course.envs.host.task import HostTask
+from jaxrl_course.envs.task import Task, actions_of, step_shapes
+from jaxrl_course.envs.wrappers import unwrapped
 from jaxrl_course.networks.inputs import Inputs, update_normalizer
 from jaxrl_course.networks.modules import Model, Torso
 from jaxrl_course.networks.network import PRECISIONS, Network, Neural
@@ -27,7 +28,7 @@ from jaxrl_course.networks.policy import Policy
 from jaxrl_course.networks.user_modules import as_linen
 from jaxrl_course.ops import adam
 from jaxrl_course.ops.exploration import EpsilonGreedy
-from jaxrl_course.rollout.lanes import stagger, start_lanes
+from jaxrl_course.rollout.lanes import LENGTH, RETURN, stagger, start_lanes
 from jaxrl_course.rollout.stream import stream
 
 _MODULE = Rule(
@@ -50,6 +51,8 @@ class NeuralAgent(Agent):
         None, "Of the networks' products; None is JAX's setting.", one_of(*PRECISIONS)
     )
 
+    infer_images: bool = setting(True, "Scale images of bytes, and put leading channels last.")
+
     supports_memory: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
@@ -59,10 +62,6 @@ class NeuralAgent(Agent):
 
     def check(self, task: Task) -> None:
         super().check(task)
-        clips = self.sets_step_size and self.max_grad_norm is not None
-        if self.settings().get("clip_separately") and not clips:
-            message = "clip_separately does nothing here, since no max_grad_norm applies."
-            warnings.warn(message, stacklevel=2)
         if self.has_memory and not self.supports_memory:
             raise InputError(f"network has a carry, which {type(self).__name__} cannot train.")
 
@@ -82,11 +81,19 @@ class NeuralAgent(Agent):
             model = Model(self.torso(), **output)
         else:
             model = Model(self.network, mixer=Torso(self.hidden[-1:], self.activation), **output)
-        inputs = Inputs.of(task.observation_space)
-        precision = self.settings().get("matmul_precision")
+        inputs, precision = self._inputs(task), self.settings().get("matmul_precision")
         return Neural(
             inputs=inputs, model=model, precision=precision, params=params, normalizer=normalizer
         )
+
+    def _inputs(self, task: Task) -> Inputs:
+        """A user's own network gets an image's axes in the task's order."""
+        inputs = Inputs.of(task.observation_space)
+        if not (self.infer_images and any(len(space.shape) > 2 for space in inputs.spaces)):
+            return inputs
+        colours = unwrapped(task)._bytes_are_colours
+        obs = step_shapes(task)[1].obs if colours else jax.eval_shape(inputs.example)
+        return inputs.with_images_of(obs, self.network is None)
 
     def stochastic(self, task: Task, params: Tree = None, normalizer: Tree = None) -> Any:
         """A policy with the action space's distribution: softmax, Gaussian, or several of them."""
@@ -149,8 +156,8 @@ class OnlineAgent(NeuralAgent):
     def start(self, task: Task, params: Tree, key: Key, **fields: Any) -> State:
         """The first state: `params` with the optimiser's, fresh lanes and empty statistics."""
         state = State(params, self.optimizer_state(params))._replace(**fields)
-        if self.normalize_observations:
-            state = state._replace(normalizer=Inputs.of(task.observation_space).new_normalizer())
+        if self.normalize_observations or (isinstance(task, HostTask) and task.normalized):
+            state = state._replace(normalizer=self._inputs(task).new_normalizer())
         if self.normalize_rewards:
             state = state._replace(
                 reward_scaler=RewardScaler.start(self.num_envs, *task._agent_axis)
@@ -164,10 +171,22 @@ class OnlineAgent(NeuralAgent):
     ) -> tuple[State, Transition, Metrics]:
         """Stream `length` steps. They hold raw observations and rewards."""
         lanes, steps, episodes = stream(task, policy, state.lanes, key, length)
-        steps, scaler = steps.for_each_agent(), state.reward_scaler
-        if scaler is not None:
-            scaler = scaler.update(steps.reward, steps.done, self.gamma)
-        return state._replace(lanes=lanes, reward_scaler=scaler), steps, dict(episodes)
+        steps = steps.for_each_agent()
+        return self._see_rewards(state._replace(lanes=lanes), steps), steps, dict(episodes)
+
+    def _rollout(
+        self, task: Task, state: State, policy: Policy, key: Key, length: int
+    ) -> tuple[State, Transition, Metrics]:
+        """`collect`, with the reward scale taken from the steps as a subclass has changed them."""
+        after, steps, metrics = self.collect(task, state, policy, key, length)
+        after = after._replace(reward_scaler=state.reward_scaler)
+        return self._see_rewards(after, steps), steps, metrics
+
+    def _see_rewards(self, state: State, steps: Transition) -> State:
+        scaler = state.reward_scaler and state.reward_scaler.update(
+            steps.reward, steps.done, self.gamma
+        )
+        return state._replace(reward_scaler=scaler)
 
     def scaled(self, state: State, reward: Float[Array, "*batch"]) -> Float[Array, "*batch"]:
         """Rewards as the critic learns them."""
@@ -180,9 +199,13 @@ class OnlineAgent(NeuralAgent):
         return state._replace(normalizer=update_normalizer(state.normalizer, steps.obs))
 
 
-def loss_and_metrics(returned: Any) -> tuple[Array, Metrics]:
-    """What a `loss` method returned, checked, since it may be a user's."""
+def loss_and_metrics(returned: Any, taken: tuple[str, ...] = ()) -> tuple[Array, Metrics]:
+    """What a `loss` method returned, checked, since it may be a user's.
+
+    A metric whose name is `taken` by the agent, or by the episodes, becomes `loss.NAME`.
+    """
     pair = isinstance(returned, tuple) and len(returned) == 2 and isinstance(returned[1], dict)
     if not pair or jnp.shape(returned[0]) != ():
         raise InputError("loss must return a pair: one number, and a dictionary of metrics.")
-    return returned[0], {name: jnp.mean(x) for name, x in returned[1].items()}
+    taken, metrics = (*taken, RETURN, LENGTH), returned[1].items()
+    return returned[0], {f"loss.{k}" if k in taken else k: jnp.mean(x) for k, x in metrics}

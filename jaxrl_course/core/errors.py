@@ -9,6 +9,10 @@ class SimulatorError(RuntimeError):
     """An environment on the host raised an exception, or its worker died."""
 
 
+class UnfitSimulator(SimulatorError, InputError):
+    """An environment on the host broke its own spaces, or cannot be used as it was given."""
+
+
 def one_line(error: BaseException) -> str:
     """Its type and first line, to be quoted in a message of ours."""
     return f"{type(error).__name__}: {str(error).strip()}".splitlines()[0]

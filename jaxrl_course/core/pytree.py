@@ -61,7 +61,8 @@ class Node:
 
     def __eq__(self, other: object) -> bool:
         (ours, shape), (theirs, other_shape) = jax.tree.flatten(self), jax.tree.flatten(other)
-        return shape == other_shape and all(map(np.array_equal, ours, theirs))
+        same = functools.partial(np.array_equal, equal_nan=True)
+        return shape == other_shape and all(map(same, ours, theirs))
 
     def __hash__(self) -> int:
         return hash(jax.tree.structure(self))

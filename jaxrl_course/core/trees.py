@@ -1,11 +1,14 @@
 """Operations on every array of a pytree at once."""
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool
 
+from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.types import Tree
 
 
@@ -38,13 +41,46 @@ def split_axis(tree: Tree, shape: tuple[int, ...]) -> Tree:
 
 
 def cast_like(tree: Tree, model: Tree) -> Tree:
-    """Give each leaf the dtype of its partner, and no weak type, so it can be a loop's carry."""
+    """Give each leaf the dtype of its partner, and no weak type, so it can be a loop's carry.
 
-    def cast(x: Array, y: Array) -> Array:
-        is_key = jnp.issubdtype(y.dtype, jax.dtypes.prng_key)
-        return x if is_key else jnp.asarray(x, y.dtype)
+    A cast that could cut a value, such as from a float to an integer, is an error.
+    """
 
-    return jax.tree.map(cast, tree, model)
+    def cast(path: tuple[Any, ...], x: Array, y: Array) -> Array:
+        if jnp.issubdtype(y.dtype, jax.dtypes.prng_key):
+            return x
+        if _range(x) > _range(jax.ShapeDtypeStruct((), y.dtype)):
+            raise InputError(
+                f"The value {jax.tree_util.keystr(path)} begins as {y.dtype} and becomes "
+                f"{jnp.result_type(x)}. Give it that dtype from the start, as with 0.0 for 0."
+            )
+        return jnp.asarray(x, y.dtype)
+
+    return jax.tree.map_with_path(cast, tree, model)
+
+
+def _range(x: Any) -> tuple[int, int]:
+    """Orders values by what their dtype can hold: flags, then integers by size, then floats."""
+    kind = jax.typeof(x)
+    if jnp.issubdtype(kind.dtype, jnp.integer):
+        return 1, 0 if kind.weak_type else kind.dtype.itemsize
+    return 0 if kind.dtype == bool else 2, 0
+
+
+def in_lasting_dtypes(step: Callable[[Tree], Tree], first: Tree) -> Tree:
+    """`first`, in dtypes that can also hold all that `step` makes of it, however often applied."""
+
+    def widened(x: Array, after: Any) -> Array:
+        if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
+            return x
+        return jnp.asarray(x, after.dtype if _range(after) >= _range(x) else x.dtype)
+
+    first = jax.tree.map(jnp.asarray, first)
+    for _ in jax.tree.leaves(first):  # A float reaches at least one more leaf on each step.
+        before, first = first, jax.tree.map(widened, first, jax.eval_shape(step, first))
+        if jax.tree.all(jax.tree.map(lambda x, y: x.dtype == y.dtype, before, first)):
+            break
+    return first
 
 
 def nbytes(tree: Tree) -> int:

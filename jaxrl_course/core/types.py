@@ -13,6 +13,7 @@ Scalar = float | Float[Array, ""]
 # Entries of a dictionary observation that the policy applies to its outputs.
 ACTION_MASK = "action_mask"
 REFERENCE_LOGITS = "reference_logits"
+PLAIN_OBS = "plain_obs"  # an observation that is no dictionary, put in one with its mask
 
 # Entries of `TimeStep.info` that the engine reads.
 COST = "cost"
@@ -27,7 +28,15 @@ def features(obs: Tree) -> Tree:
     """An observation, or its space, without the entries that the policy applies itself."""
     if not isinstance(obs, Mapping):
         return obs
-    return {name: x for name, x in obs.items() if name not in (ACTION_MASK, REFERENCE_LOGITS)}
+    rest = {name: x for name, x in obs.items() if name not in (ACTION_MASK, REFERENCE_LOGITS)}
+    return rest[PLAIN_OBS] if rest.keys() == {PLAIN_OBS} else rest
+
+
+def with_applied(seen: Tree, entries: Mapping[str, Any]) -> Tree:
+    """The observation that `features` and `applied` take apart."""
+    if not entries:
+        return seen
+    return {**(seen if isinstance(seen, Mapping) else {PLAIN_OBS: seen}), **entries}
 
 
 def applied(obs: Tree) -> dict[str, Any]:
@@ -98,3 +107,9 @@ Metrics = dict[str, Any]  # name -> a scalar or a Mean
 
 def action_mask(obs: Tree) -> Array | None:
     return obs.get(ACTION_MASK) if isinstance(obs, Mapping) else None
+
+
+def zero_at_dead_ends(value: Float[Array, "*batch"], obs: Tree) -> Float[Array, "*batch"]:
+    """`value`, or 0 where the mask of one discrete action allows nothing."""
+    mask = action_mask(obs)
+    return value if mask is None else jnp.where(mask.any(-1), value, 0.0)

@@ -63,7 +63,9 @@ def _check_shapes(task: Task) -> None:
     _same("the state from step", next_state, "the one from reset", state)
     reward = _of_one_agent("reward", step.reward, agents)
     scalars = {"reward": reward, "terminated": step.terminated, "truncated": step.truncated}
-    for name, value in {**scalars, **(step.info or {})}.items():
+    if ACTION_MASK in (step.info or {}):
+        raise InputError(f"{ACTION_MASK} must be in the observation, since reset has no info.")
+    for name, value in (*scalars.items(), *(step.info or {}).items()):
         if getattr(value, "shape", None) != ():
             raise InputError(f"{name} must be a scalar, but has shape {_shapes(value)}.")
     if (mask := action_mask(own)) is not None:
@@ -118,15 +120,27 @@ def check_values(task: Task, faults: tuple[str, ...] = _FAULTS) -> None:
             raise InputError(f"Task {task.name}: {fault} by step {step + 1} of a random episode.")
 
 
-def check_indices(task: Task) -> None:
-    """The one fault that training would hide: a table or one-hot input ignores a stray index."""
+def may_leave_its_space(task: Task) -> bool:
+    """Whether it is a user's own task in JAX, and shows indices. A table hides a stray one."""
     inner = unwrapped(task)
     if isinstance(inner, GymnaxTask):
         tested = all(map(gymnax_step.is_from_gymnax, gymnax_step.layers(inner.env)))
     else:
         tested = type(inner).__module__.startswith("jaxrl_course.")
-    if not tested and any(isinstance(x, Indices) for x in jax.tree.leaves(inner.observation_space)):
-        check_values(inner, (_OUTSIDE,))
+    return not tested and any(
+        isinstance(x, Indices) for x in jax.tree.leaves(inner.observation_space)
+    )
+
+
+def outside_its_space(spaces: Tree, obs: Tree) -> Bool[Array, ""]:
+    pairs = zip(jax.tree.leaves(spaces), jax.tree.leaves(obs), strict=True)
+    inside = [part.holds(x).all() for part, x in pairs if isinstance(part, Indices)]
+    return ~jnp.array([True, *inside]).all()
+
+
+def check_indices(task: Task) -> None:
+    if may_leave_its_space(task):
+        check_values(unwrapped(task), (_OUTSIDE,))
 
 
 @jax.jit(static_argnums=1)
@@ -144,15 +158,11 @@ def _play_at_random(
         return space.from_unit(head.sample(output, head.noise(key, agents, space.outputs)))
 
     def faults(obs: Tree, playing: jax.Array) -> dict[str, jax.Array]:
-        pairs = list(
-            zip(jax.tree.leaves(task.observation_space), jax.tree.leaves(obs), strict=True)
-        )
-        finite = jnp.array([jnp.isfinite(x).all() for _, x in pairs])
-        inside = [part.holds(x).all() for part, x in pairs if isinstance(part, Indices)]
+        finite = jnp.array([jnp.isfinite(x).all() for x in jax.tree.leaves(obs)])
         mask = action_mask(obs)
         return {
             _NOT_FINITE: ~finite.all(),
-            _OUTSIDE: ~jnp.array([True, *inside]).all(),
+            _OUTSIDE: outside_its_space(task.observation_space, obs),
             _NO_ACTION: playing & (False if mask is None else space.stuck(mask).any()),
         }
 

@@ -12,7 +12,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.settings import POSITIVE, checked
 from jaxrl_course.core.types import Tree
-from jaxrl_course.ops.distributions import MASKED, Categorical, Gaussian, Head, Output
+from jaxrl_course.ops.distributions import Categorical, Gaussian, Head, Output, rule_out
 
 
 class Space:
@@ -56,7 +56,7 @@ class Space:
 
     def masked(self, output: Output, mask: Tree) -> Output:
         """A policy's output, with the actions that `mask` forbids ruled out."""
-        return jnp.where(mask, output, MASKED)
+        return rule_out(output, mask)
 
     def stuck(self, mask: Tree) -> Bool[Array, "*batch"]:
         """Where `mask` allows no action."""
@@ -83,7 +83,7 @@ class Indices(Space):
 
     def holds(self, x: Any) -> Any:
         """Whether each number of `x` is allowed in its place."""
-        return (x >= 0) & (x < self.limits)
+        return (x >= 0) & (x < self.limits) & (x % 1 == 0)
 
     def one_hot(self, x: Int[Array, "*batch_and_shape"]) -> Float[Array, "*batch outputs"]:
         raise NotImplementedError
@@ -210,6 +210,13 @@ class Box(Space):
         centre, reach = self.unit_map
         unit = (jnp.asarray(value) - centre) / np.maximum(reach, 1e-30)
         return unit.reshape(*unit.shape[: unit.ndim - len(self.shape)], self.size)
+
+
+class WholeBox(Box):
+    """Actions that are whole numbers. A policy learns them as continuous, and they are rounded."""
+
+    def from_unit(self, unit: Float[Array, "*batch size"]) -> Int[Array, "..."]:
+        return jnp.round(super().from_unit(unit)).astype(jnp.int32)
 
 
 class Grid(Box):

@@ -1,17 +1,23 @@
 """The interface of a task, and the calls through which the engine uses one."""
 
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from jaxrl_course.core.limits import EPISODE_STEPS, PADDED_STEPS
 from jaxrl_course.core.pytree import Node
 from jaxrl_course.core.settings import COUNT, setting
-from jaxrl_course.core.trees import cast_like
+from jaxrl_course.core.trees import cast_like, in_lasting_dtypes
 from jaxrl_course.core.types import Key, TimeStep, Tree
 from jaxrl_course.envs.joint_spaces import as_action_space
 from jaxrl_course.envs.spaces import Box, Space
+
+NEVER_ENDS = (
+    "it has no time limit, and an episode ran past the most that is played whole without one "
+    f"({EPISODE_STEPS:,} steps, or {PADDED_STEPS:,} where it is padded). Set max_steps_in_episode"
+)
 
 
 class Task(Node):
@@ -23,6 +29,8 @@ class Task(Node):
     """
 
     max_steps_in_episode: int = setting(1000, "Steps before an episode is truncated.", COUNT)
+
+    _bytes_are_colours: ClassVar[bool] = True  # and not small codes, in an image with no bounds
 
     if TYPE_CHECKING:
 
@@ -50,6 +58,11 @@ class Task(Node):
     def _cheap(self) -> bool:
         """Whether a step is known to cost little beside a network's pass."""
         return False
+
+    @property
+    def _has_time_limit(self) -> bool:
+        """False where neither the user nor a library set one, so that no episode may be cut."""
+        return True
 
     @property
     def _has_dead_ends(self) -> bool:
@@ -84,13 +97,20 @@ def example_action(task: Task) -> Tree:
 
 
 def step_shapes(task: Task) -> tuple[Tree, TimeStep]:
-    """The shapes and dtypes of a step. Tasks often reset to an int that then becomes a float."""
-    return jax.eval_shape(_first_step, task)
+    """The shapes and dtypes of a step. Tasks often reset to an int that later becomes a float."""
+    return jax.eval_shape(_later_step, task)
 
 
-def _first_step(task: Task) -> tuple[Tree, TimeStep]:
-    state, _ = task.reset(jax.random.key(0))
-    return task.step(jax.tree.map(jnp.asarray, state), example_action(task), jax.random.key(1))
+def _later_step(task: Task) -> tuple[Tree, TimeStep]:
+    def step(state: Tree) -> tuple[Tree, TimeStep]:
+        return task.step(state, example_action(task), jax.random.key(1))
+
+    def state_and_obs(now: tuple[Tree, Tree]) -> tuple[Tree, Tree]:
+        state, seen = step(now[0])
+        return state, seen.obs
+
+    state, obs = in_lasting_dtypes(state_and_obs, task.reset(jax.random.key(0)))
+    return state, step(state)[1]._replace(obs=obs)
 
 
 def reset_task(task: Task, key: Key) -> tuple[Tree, Tree]:

@@ -11,7 +11,7 @@ from jaxtyping import Array
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.settings import COUNT, Rule, checked, setting, unknown
 from jaxrl_course.core.trees import cast_like
-from jaxrl_course.core.types import Key, TimeStep, Tree, features
+from jaxrl_course.core.types import Key, TimeStep, Tree, applied, features, with_applied
 from jaxrl_course.envs.adapters.gymnax_task import GymnaxTask
 from jaxrl_course.envs.host.task import NOT_IN_JAX, HostTask
 from jaxrl_course.envs.spaces import Box, Indices
@@ -50,6 +50,10 @@ class Wrapper(Task):
     @property
     def _agent_axis(self) -> tuple[int, ...]:
         return self.task._agent_axis
+
+    @property
+    def _has_time_limit(self) -> bool:
+        return self.task._has_time_limit
 
     def for_run(self, key: Key) -> Self:
         return self.replace(task=self.task.for_run(key))
@@ -115,7 +119,7 @@ class StackObservations(Wrapper):
 
 
 def _with_features(obs: Tree, new: Tree) -> Tree:
-    return {**obs, **new} if isinstance(obs, Mapping) else new
+    return with_applied(new, applied(obs))
 
 
 def _form(task: Task) -> Tree:

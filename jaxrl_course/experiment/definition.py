@@ -24,6 +24,19 @@ from jaxrl_course.experiment.start import Start
 from jaxrl_course.storage.checkpoint import Arrays
 
 _REPLACED = [("agent", name) for name in REPLACED_SETTINGS]
+# Columns of our own in the tables of runs, which hold metrics too; and in summaries and trials.
+_OF_RUNS = {
+    "run",
+    "seed",
+    "step",
+    "steps",
+    "best_step",
+    "best_return",
+    "diverged",
+    "diverged_at_step",
+}
+_OF_SUMMARIES = {"runs", "iqm", "low", "high", "median", "min", "max", "not_evaluated"}
+_OF_SUMMARIES |= {"first_diverged_at_step", "episode_return", "trial", "state", "seeds", "score"}
 
 
 class Variant(NamedTuple):
@@ -128,8 +141,17 @@ class Experiment:
         points, columns = sweeps.points(self.sweep), {}
         for name, (owner, setting) in self.swept.items():
             given = sweeps.plain(getattr(self, owner).settings()[setting])
-            columns[name] = sweeps.labels([self.marked(name, x.get(name, given)) for x in points])
+            values = [self.marked(name, x.get(name, given)) for x in points]
+            columns[self.heading(name)] = sweeps.labels(values)
         return [{name: x[i] for name, x in columns.items()} for i in range(len(points))]
+
+    def heading(self, name: str) -> str:
+        """The column of a swept setting: its name, or `task.NAME` if that is one of ours."""
+        return ".".join(self.owner(name)) if name in _OF_RUNS | _OF_SUMMARIES else name
+
+    def column(self, metric: str) -> str:
+        """The column of a metric: its name, or `metric.NAME` if that is ours or a setting's."""
+        return f"metric.{metric}" if metric in {*_OF_RUNS, *self.labels[0]} else metric
 
     def label(self, run: int) -> dict[str, Any]:
         return self.labels[run // len(self.seeds)]

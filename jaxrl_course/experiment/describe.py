@@ -17,11 +17,17 @@ from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.pytree import Node
 from jaxrl_course.envs.adapters import gymnax_step, gymnax_task
 from jaxrl_course.envs.adapters.gymnax_task import GymnaxTask
-from jaxrl_course.envs.adapters.library import LibraryTask
-from jaxrl_course.experiment.describe_library import LAYERS, LIBRARY, WORKERS, describe_library
+from jaxrl_course.envs.adapters.library import LIMIT, LibraryTask
+from jaxrl_course.experiment.describe_library import (
+    LAYERS,
+    LIBRARY,
+    LIMITED,
+    WORKERS,
+    describe_library,
+)
 from jaxrl_course.experiment.describe_optimizer import OWN, describe_optimizer, rebuild_optimizer
 from jaxrl_course.storage.checkpoint import Arrays, key_as_data
-from jaxrl_course.storage.migrations import added_settings
+from jaxrl_course.storage.migrations import SET_BY_AS_BEGUN, added_settings
 
 _MOST_INLINE = 32
 _STAND_IN = "storage.dataset:Logged"
@@ -130,7 +136,10 @@ def rebuild(data: Any, arrays: Mapping[str, np.ndarray], given: list[Any]) -> An
         return gymnax_task.from_id(data["gymnax"], each(data["settings"]))
     if LIBRARY in data:
         workers = {WORKERS: data[WORKERS]} if WORKERS in data else {}
-        return libraries.from_id(data[LIBRARY], each(data["settings"]) | workers)
+        settings = {
+            k: x for k, x in data["settings"].items() if k != LIMIT or data.get(LIMITED, True)
+        }
+        return libraries.from_id(data[LIBRARY], each(settings) | workers)
     if "user_class" in data:
         raise NotStored(data)
     if (cls := _our_class(data["class"])) is None:
@@ -149,6 +158,8 @@ def differences(stored: Any, given: Any, path: str = "") -> Iterator[str]:
         return
     if LAYERS in stored and LAYERS in given:  # Format 1 did not record them.
         yield from _layer_differences(stored[LAYERS], given[LAYERS], path)
+    if stored.get(LIMITED, given.get(LIMITED)) != given.get(LIMITED):
+        yield f"{path}.{LIMIT} is set in only one of the folder and this call"
     if OWN in stored:
         return
     inner = next((key for key in ("settings", "items") if key in stored and key in given), None)
@@ -166,6 +177,7 @@ def differences(stored: Any, given: Any, path: str = "") -> Iterator[str]:
         )
         if "user_class" in stored:  # It may be a subclass of one of ours.
             defaults = {name: x for name, x in added_settings().items() if name in given[inner]}
+        defaults |= {name: x for name, x in given[inner].items() if name in SET_BY_AS_BEGUN}
         stored, given = {**defaults, **stored[inner]}, given[inner]
     for name in {**stored, **given}:
         yield from differences(stored.get(name), given.get(name), f"{path}.{name}".lstrip("."))

@@ -10,7 +10,7 @@ import numpy as np
 from jaxrl_course.envs.adapters.gymnasium_task import GymnasiumTask
 from jaxrl_course.envs.adapters.library import LibraryTask, outside_in
 
-LIBRARY, LAYERS, WORKERS = "library", "layers", "workers"
+LIBRARY, LAYERS, WORKERS, LIMITED = "library", "layers", "workers", "limited"
 _MOST_NUMBERS = 32
 
 
@@ -18,6 +18,7 @@ def describe_library(task: LibraryTask, describe: Callable[[Any], Any]) -> dict[
     """`workers` stands outside the settings, since it changes no result."""
     settings = {name: _option(x, describe) for name, x in task.chosen.items()}
     apart = {WORKERS: settings.pop(WORKERS)} if WORKERS in settings else {}
+    apart[LIMITED] = task.limited
     if task.id:
         return {LIBRARY: task.id, "settings": settings, **apart}
     if isinstance(task, GymnasiumTask):

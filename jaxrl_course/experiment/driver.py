@@ -197,7 +197,9 @@ class Driver:
 
         template = {"state": jax.tree.map(shape, program.template.state)}
         stored = checkpoint.under("state", outcome.arrays | replay)
-        state = checkpoint.unflatten(stored, template)["state"]
+        # A replay holds observations as bare bits, so beside one their dtype must stay.
+        may_widen = "state.lanes.state" if replay else "state.lanes"
+        state = checkpoint.unflatten(stored, template, may_widen)["state"]
         return loop.Run(state, outcome.log(program.template.log.names))
 
     def _raise_stop(self) -> NoReturn:

@@ -23,6 +23,7 @@ from jaxrl_course.experiment.result import Result
 from jaxrl_course.experiment.stage import Stage
 from jaxrl_course.experiment.stored import as_it_began, claim
 from jaxrl_course.rollout.lanes import NO_VALID_ACTION
+from jaxrl_course.rollout.stream import OUTSIDE
 from jaxrl_course.storage.folder import Folder
 
 
@@ -60,7 +61,7 @@ def carry_out(
         options = checkpoint_seconds, callback, progress, stage
         result = Driver(experiment, waves, room, folder, *options).run()
     result._directory = folder.path if folder else None
-    _warn_of_faults(result)
+    _report_faults(result)
     return result
 
 
@@ -77,15 +78,23 @@ def _waves_of_stage(experiment: Experiment, stage: Stage) -> list[list[int]]:
     return [wave for runs in groups if runs for wave in memory.evenly(runs, stage.width)]
 
 
-def _warn_of_faults(result: Result) -> None:
+def _report_faults(result: Result) -> None:
+    def seen(metric: str) -> bool:
+        return any(np.any(x.arrays.get(LOG_MEAN + metric, 0) > 0) for x in result._outcomes)
+
+    if seen(OUTSIDE):
+        name = result._experiment.task.name
+        error = InputError(
+            f"Task {name}: in training, an observation was outside its Discrete space."
+        )
+        vars(error)["result"] = result
+        raise error
     if count := int(result.diverged.sum()):
         message = (
             f"{count} of {len(result.diverged)} runs diverged; `result.runs` says at which step."
         )
         warnings.warn(message, stacklevel=4)
-    if unwrapped(result._experiment.task)._has_dead_ends:
-        return
-    if any(np.any(o.arrays.get(LOG_MEAN + NO_VALID_ACTION, 0) > 0) for o in result._outcomes):
+    if seen(NO_VALID_ACTION) and not unwrapped(result._experiment.task)._has_dead_ends:
         warnings.warn(
             "The task showed states whose action_mask allows no action, and an arbitrary one was "
             f"taken. The metric {NO_VALID_ACTION} counts them in each episode.",

@@ -23,12 +23,13 @@ from jaxrl_course.core.trees import cast_like, take
 from jaxrl_course.core.types import Key, Mean, Metrics
 from jaxrl_course.envs.task import Task
 from jaxrl_course.networks.policy import Policy
-from jaxrl_course.rollout.episodes import play_new
+from jaxrl_course.rollout.episodes import lanes_to_play, play_new
+from jaxrl_course.rollout.lanes import mean_total
+from jaxrl_course.rollout.stream import OUTSIDE, named_apart
 
 _TASK, _INIT, _STEP = range(3)
 # Three sets of evaluation episodes. The first two choose the best policy, so they do not score it.
 FINAL, DURING_TRAINING, FOR_THE_BEST = 3, 4, 5
-EVALUATION_LANES = 64
 
 
 class Budget(NamedTuple):
@@ -89,7 +90,7 @@ class Log(Node):
     def curves(self) -> dict[str, Float[Array, "rows"]]:
         """Each metric's means, NaN where a window saw none."""
         values = jnp.where(self.count > 0, self.mean, jnp.nan)
-        return {name: values[..., i] for i, name in enumerate(self.names)}
+        return {name: values[..., i] for i, name in enumerate(self.names) if name != OUTSIDE}
 
 
 class Run(NamedTuple):
@@ -107,7 +108,7 @@ def _iterate(
 ) -> tuple[State, Metrics]:
     """Jitted only so that `begin` and `advance` share one trace."""
     after, metrics = agent.step(task, state, nth(key, clock.iteration), clock)
-    return cast_like(after, state), metrics
+    return cast_like(after, state), named_apart(metrics)
 
 
 def initial_state(agent: Agent, task: Task, key: Key) -> State:
@@ -201,12 +202,19 @@ def _as_int32(numbers: Any) -> Any:
 
 
 def evaluate_policy(
-    task: Task, policy: Policy, key: Key, episodes: int, after: Any = None, which: Any = FINAL
+    task: Task,
+    policy: Policy,
+    key: Key,
+    episodes: int,
+    after: Any = None,
+    which: Any = FINAL,
+    simulators: int = 1,
 ) -> dict[str, Float[Array, "episodes"]]:
     """The totals of each deterministic evaluation episode of the run with `key`."""
     task, key = task_of_run(task, key), jax.random.fold_in(key, which)
+    lanes = lanes_to_play(task, simulators)
     with fast_paths():
-        return play_new(task, policy, key, episodes, EVALUATION_LANES, after=after).totals
+        return play_new(task, policy, key, episodes, lanes, after=after).totals
 
 
 def evaluate_state(
@@ -217,4 +225,6 @@ def evaluate_state(
         return {}
     policy = agent.policy(task_of_run(task, key), state)
     after = None if state.lanes is None else take(state.lanes.state, 0)
-    return jax.tree.map(jnp.mean, evaluate_policy(task, policy, key, episodes, after, which))
+    simulators = agent.num_envs if agent._kinds.get("num_envs") == "int" else 1  # pyright: ignore
+    totals = evaluate_policy(task, policy, key, episodes, after, which, simulators)
+    return {name: jnp.divide(*mean_total(name, x)) for name, x in totals.items()}

@@ -15,6 +15,7 @@ from jaxrl_course.experiment import loop
 from jaxrl_course.experiment.definition import Experiment
 from jaxrl_course.experiment.sizes import state_shapes
 from jaxrl_course.rollout.lanes import RETURN
+from jaxrl_course.rollout.stream import OUTSIDE
 from jaxrl_course.storage import checkpoint
 from jaxrl_course.storage.checkpoint import Arrays
 
@@ -95,13 +96,22 @@ class Outcome:
 
     @property
     def diverged_at(self) -> np.ndarray:
-        """The step by which each run had a value that is not finite, or NaN."""
+        """The step by which each run had diverged, or NaN.
+
+        One has if what it learned, or a return, is not finite. A metric alone may be undefined,
+        so it only says when.
+        """
         iteration = self.arrays["log.diverged_at"].astype(np.int64)
-        last = [*self.named("state.params").values(), *self.named(EVALUATION).values()]
-        finite = [np.isfinite(x).reshape(len(x), -1).all(1) for x in last]
-        at_end = np.where(np.all(finite, axis=0), np.nan, self.steps)
+
+        def in_any(fault: Any, *paths: str) -> np.ndarray:
+            arrays = [x for path in paths for x in checkpoint.under(path, self.arrays).values()]
+            return np.any([fault(x).reshape(len(x), -1).any(1) for x in arrays], axis=0)
+
+        returns = LOG_MEAN + RETURN, EVALUATION + RETURN
+        diverged = in_any(lambda x: ~np.isfinite(x), "state.params", *returns)
+        diverged = diverged | (iteration >= 0) & in_any(np.isnan, "state.extra", "state.normalizer")
         step = (iteration + 1) * self.experiment.steps_per_iteration(self.runs[0])
-        return np.where(iteration >= 0, step, at_end)
+        return np.where(diverged, np.where(iteration >= 0, step, self.steps), np.nan)
 
     def overall(self, metric: str) -> np.ndarray:
         """Each run's mean of a metric over all of its training, or NaN."""
@@ -112,7 +122,7 @@ class Outcome:
     def labels(self) -> dict[str, Any]:
         """The columns that say which run is which."""
         experiment = self.experiment
-        swept = {k: [experiment.label(run)[k] for run in self.runs] for k in experiment.swept}
+        swept = {k: [experiment.label(run)[k] for run in self.runs] for k in experiment.labels[0]}
         return {"run": self.runs, "seed": [experiment.seed(run) for run in self.runs], **swept}
 
     def curves(self, rows: slice = slice(None)) -> Any:
@@ -122,6 +132,7 @@ class Outcome:
         means = {
             name: np.where(self.arrays[LOG_COUNT + name][:, chosen] > 0, mean[:, chosen], np.nan)
             for name, mean in self.named(LOG_MEAN).items()
+            if name != OUTSIDE
         }
         return self._table(ends[chosen], means)
 
@@ -139,8 +150,7 @@ class Outcome:
         per_iteration = self.experiment.steps_per_iteration(self.runs[0])
         table["step"] = np.tile(iterations * per_iteration, len(self.runs))
         for name, values in sorted(metrics.items()):
-            column = f"metric.{name}" if name in table else name  # A swept setting keeps its name.
-            table[column] = values.ravel()
+            table[self.experiment.column(name)] = values.ravel()
         return table
 
     def log(self, names: tuple[str, ...]) -> loop.Log:
@@ -175,7 +185,7 @@ class Outcome:
     def _field(self, name: str, position: int) -> Tree:
         stored = checkpoint.under(name, self.named("state."))
         own = {path: x[position] for path, x in stored.items()}
-        restored = checkpoint.unflatten(own, {name: getattr(self._template, name)})[name]
+        restored = checkpoint.unflatten(own, {name: getattr(self._template, name)}, "lanes")[name]
         return jax.device_put(restored)
 
     @functools.cached_property

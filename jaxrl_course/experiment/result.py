@@ -54,7 +54,7 @@ class Result:
 
     @property
     def diverged(self) -> np.ndarray:
-        """Whether each run met a value that is not finite."""
+        """Whether each run's parameters or returns stopped being finite."""
         return ~np.isnan(self._diverged_at)
 
     @property
@@ -81,9 +81,7 @@ class Result:
         table["steps"], table[RETURN] = self._steps, self.returns
         for name in sorted({k for o in self._outcomes for k in o.named(EVALUATION)} - {RETURN}):
             found = self._gather(lambda o, name=name: o.arrays.get(EVALUATION + name, np.nan))
-            table[f"metric.{name}" if name in table else name] = np.where(
-                self.diverged, np.nan, found
-            )
+            table[self._experiment.column(name)] = np.where(self.diverged, np.nan, found)
         if self._experiment.evaluations:
             table["best_step"] = pd.array(self._gather(Outcome.best_step), dtype="Int64")
             best = BEST + EVALUATION + RETURN
@@ -157,7 +155,8 @@ class Result:
             with simulating(task) as task:
                 means = _evaluate(agent, task, self._key(run), state, loop.FINAL, episodes)
                 means = jax.device_get(means)
-            scores = {name: np.nan if self.diverged[run] else float(x) for name, x in means.items()}
+            column, lost = self._experiment.column, self.diverged[run]
+            scores = {column(k): np.nan if lost else float(x) for k, x in means.items()}
             rows.append({"run": run, "seed": self._experiment.seed(run), **values, **scores})
         return pd.DataFrame(rows)
 
@@ -169,8 +168,8 @@ class Result:
 
     @property
     def swept(self) -> list[str]:
-        """The names of the swept settings."""
-        return list(self._experiment.swept)
+        """The names of the swept settings, as the tables show them."""
+        return list(self._experiment.labels[0])
 
     def runs_by_setting(self, name: str = "") -> dict[str, range]:
         """The runs of each sweep setting, by a label that starts with `name`."""

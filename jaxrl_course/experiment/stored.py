@@ -39,6 +39,8 @@ def stored_experiment(
     try:
         found = Experiment.of(*(rebuild(manifest[name], arrays, objects) for name in IDENTITY))
         start = Start.from_stored(start, arrays) if start else None
+        then = migrations.as_begun(manifest["began_in_format"], found.agent, found.task)
+        found = dataclasses.replace(found, agent=then[0], task=then[1])
         found = dataclasses.replace(found, start=start, earlier=_earlier(folder))
     except NotStored as error:
         raise _not_stored(folder, error.args[0], given) from None
@@ -124,10 +126,9 @@ def claim(folder: Folder, experiment: Experiment, waves: Sequence[Sequence[int]]
     """
     with folder.locked():
         if folder.begun:
-            if len(experiment.earlier) > len(folder.read()["earlier"]):
+            confirm(folder, experiment)
+            if len(experiment.earlier) > len(folder.manifest["earlier"]):
                 _grow(folder, experiment, waves)
-            else:
-                _confirm(folder, _identity(experiment, {}))
             _split_mixed_waves(folder, experiment)
             yield
             return
@@ -150,9 +151,7 @@ def _identity(experiment: Experiment, arrays: Arrays) -> dict[str, Any]:
 
 def _grow(folder: Folder, experiment: Experiment, planned: Sequence[Sequence[int]]) -> None:
     """Give the folder the experiment's steps and seeds. Old runs keep their waves."""
-    (steps, old), new = experiment.earlier[-1], len(experiment.seeds)
-    before = dataclasses.replace(experiment, steps=steps, seeds=experiment.seeds[:old])
-    _confirm(folder, _identity(before, {}))
+    old, new = experiment.earlier[-1].seeds, len(experiment.seeds)
     waves = [[run // old * new + run % old for run in runs] for runs in folder.manifest["waves"]]
     folder.redefine(
         status="running",
@@ -170,8 +169,12 @@ def _marked_sweep(experiment: Experiment) -> Any:
     return {name: [marked(name, x) for x in values] for name, values in sweep.items()}
 
 
-def _confirm(folder: Folder, identity: dict[str, Any]) -> None:
-    manifest = folder.read()
+def confirm(folder: Folder, experiment: Experiment) -> None:
+    """Refuse a folder that holds neither `experiment` nor the one that it has grown out of."""
+    if len(experiment.earlier) > len((manifest := folder.read())["earlier"]):
+        steps, seeds = experiment.earlier[-1]
+        experiment = dataclasses.replace(experiment, steps=steps, seeds=experiment.seeds[:seeds])
+    identity = _identity(experiment, {})
 
     def deciding(fields: dict[str, Any]) -> dict[str, Any]:
         """A start is known by its arrays, wherever they came from."""
@@ -179,6 +182,8 @@ def _confirm(folder: Folder, identity: dict[str, Any]) -> None:
         return {name: fields[name] for name in IDENTITY} | {"start_from": start}
 
     found = list(differences(deciding(manifest), deciding(identity)))
+    unread = migrations.as_begun(manifest["began_in_format"], experiment.agent, experiment.task)[2]
+    found += [f"it began in a release that did not read {what}" for what in unread]
     grids = [x["sweep"]["items"] for x in (manifest, identity) if "items" in x["sweep"]]
     if not found and grids and list(grids[0]) != list(grids[1]):
         found = ["sweep lists its settings in another order"]

@@ -40,7 +40,8 @@ class CompiledPolicy:
     def __call__(self, obs: Tree, carry: Tree, key: Key | None) -> tuple[Array, Tree]:
         if not (self.takes_any_array and isinstance(obs, _ARRAYS)):
             obs = self._checked(obs)
-        return self.step(self.joined, self.others, obs, carry, key)
+        action, carry = self.step(self.joined, self.others, obs, carry, key)
+        return jax.tree.map(_as_numpy, action), carry
 
     def _checked(self, obs: Tree) -> Tree:
         obs = self.inputs.read(obs)
@@ -49,6 +50,11 @@ class CompiledPolicy:
         if known and self.action_space.stuck(jax.tree.map(np.asarray, mask)).any():
             raise InputError("The observation's action_mask allows no action.")
         return obs
+
+
+def _as_numpy(x: Array) -> Any:
+    """Environments use an action as a key or change it in place, which JAX's arrays refuse."""
+    return x if isinstance(x, Tracer) else np.array(x)[()]
 
 
 def _is_small(x: Any) -> bool:

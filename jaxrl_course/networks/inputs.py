@@ -1,6 +1,7 @@
 """From a task's observations to a network's inputs."""
 
 import dataclasses
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -11,9 +12,9 @@ from jax.core import Tracer
 from jaxtyping import Array
 
 from jaxrl_course.core.errors import InputError
-from jaxrl_course.core.types import Tree, applied, features
+from jaxrl_course.core.types import ACTION_MASK, Tree, applied, features, with_applied
 from jaxrl_course.envs.spaces import Box, Indices
-from jaxrl_course.networks.modules import is_image
+from jaxrl_course.networks.modules import channels_lead, is_image
 from jaxrl_course.ops.moments import Moments
 
 Normalizer = tuple[Moments | None, ...]  # one entry for each array of the observation
@@ -27,6 +28,7 @@ class Inputs:
     spaces: tuple[Any, ...]
     applied: frozenset[str] = frozenset()  # the entries that the policy applies itself
     ignored: frozenset[str] = frozenset()  # entries that may be there, and are never read
+    moves_channels: bool = False  # whether frames or channels that lead an image are put last
 
     @staticmethod
     def of(observation_space: Tree) -> "Inputs":
@@ -63,17 +65,17 @@ class Inputs:
         """An observation as a user gives it, checked and made of arrays where they are."""
         arrays, extra = [_as_array(x) for x in self._parts(obs)], applied(obs)
         if missing := self.applied - extra.keys():
-            raise InputError(f"obs has no {min(missing)}, which this policy acts by.")
+            advice = " Pass it as act(obs, action_mask=...)." * (min(missing) == ACTION_MASK)
+            raise InputError(f"obs has no {min(missing)}, which this policy acts by.{advice}")
         self._leading_axes(arrays)
         self.check_indices(arrays)
-        found = self.structure.unflatten(arrays)
-        return {**found, **_as_arrays(extra)} if extra else found
+        return with_applied(self.structure.unflatten(arrays), _as_arrays(extra))
 
     def check_indices(self, arrays: list[Array]) -> None:
         for space, x in zip(self.spaces, arrays, strict=False):
             if isinstance(space, Indices) and not isinstance(x, Tracer):
                 x = np.asarray(x, float)
-                for stray in x[~(space.holds(x) & (x == np.floor(x)))][:1]:
+                for stray in x[~space.holds(x)][:1]:
                     raise InputError(f"The observation {stray:g} is outside its space, {space}.")
 
     def batch_shape(self, obs: Tree) -> tuple[int, ...]:
@@ -87,11 +89,26 @@ class Inputs:
             raise InputError(f"obs must hold arrays of shapes {wanted}, got {shapes}.")
         return batch
 
+    def with_images_of(self, obs: Tree, move_channels: bool) -> "Inputs":
+        """These inputs, once the dtypes of `obs` have shown which images are bytes."""
+        moves = move_channels and any(channels_lead(space.shape) for space in self.spaces)
+        moved = dataclasses.replace(self, moves_channels=moves)
+        spaces = tuple(
+            Box(0, 255, space.shape)
+            if x.dtype == np.uint8 and moved.is_image(space) and not space.bounded
+            else space
+            for space, x in zip(self.spaces, self._parts(obs), strict=True)
+        )
+        return dataclasses.replace(moved, spaces=spaces)
+
+    def is_image(self, space: Any) -> bool:
+        return is_image(space.shape) or (self.moves_channels and channels_lead(space.shape))
+
     def new_normalizer(self) -> Normalizer:
         """Vectors are normalised. Images and indices keep their own scale."""
         return tuple(
             Moments.empty(space.shape)
-            if isinstance(space, Box) and not is_image(space.shape)
+            if isinstance(space, Box) and not self.is_image(space)
             else None
             for space in self.spaces
         )
@@ -102,7 +119,14 @@ class Inputs:
         def one(space: Any, x: Array, moments: Moments | None) -> Array:
             if isinstance(space, Indices):
                 return space.one_hot(x.astype(jnp.int32))
-            if is_image(space.shape) and space.high.max() == 255:
+            if self.moves_channels and channels_lead(space.shape):
+                x = jnp.moveaxis(x, -len(space.shape), -2 if len(space.shape) == 4 else -1)
+                x = (
+                    x.reshape(*x.shape[:-2], math.prod(x.shape[-2:]))
+                    if len(space.shape) == 4
+                    else x
+                )
+            if self.is_image(space) and space.high.max() == 255:
                 return x / 255.0
             return x.astype(float) if moments is None else moments.normalize(x)
 

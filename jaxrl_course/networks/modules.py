@@ -23,6 +23,14 @@ def is_image(shape: tuple[int, ...]) -> bool:
     return len(shape) == 3 and min(shape[:2]) >= 3
 
 
+def channels_lead(shape: tuple[int, ...]) -> bool:
+    """Whether it is (frames or channels, height, width), or (frames, height, width, channels)."""
+    if len(shape) not in (3, 4) or shape[0] >= min(sides := shape[1:3]):
+        return False
+    is_square = len(shape) == 3 and sides[0] == sides[1] >= 3
+    return is_square or (min(sides) >= 16 and math.prod(shape[3:]) <= 4)
+
+
 def _weights(gain: float) -> Callable[..., Array]:
     """Uniform with variance gain^2 / fan-in. Orthogonal weights take far longer to compile."""
 

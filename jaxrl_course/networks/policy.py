@@ -12,7 +12,15 @@ from jaxtyping import Array, Float
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.pytree import Node
 from jaxrl_course.core.settings import UNIT, checked, setting
-from jaxrl_course.core.types import REFERENCE_LOGITS, Key, Tree, action_mask, applied
+from jaxrl_course.core.types import (
+    ACTION_MASK,
+    REFERENCE_LOGITS,
+    Key,
+    Tree,
+    action_mask,
+    applied,
+    with_applied,
+)
 from jaxrl_course.envs.spaces import Space
 from jaxrl_course.networks.compiled_policy import CompiledPolicy
 from jaxrl_course.networks.network import Network
@@ -22,7 +30,7 @@ from jaxrl_course.ops import distributions, exploration
 def masked(output: Float[Array, "*batch A"], obs: Tree) -> Float[Array, "*batch A"]:
     """Logits or action values, with the actions that the observation masks ruled out."""
     mask = action_mask(obs)
-    return output if mask is None else jnp.where(mask, output, distributions.MASKED)
+    return output if mask is None else distributions.rule_out(output, mask)
 
 
 class Policy(Node):
@@ -32,20 +40,25 @@ class Policy(Node):
     head: distributions.Head
     action_space: Space = setting(static=True)
 
-    def act(self, obs: Tree, key: Key | None = None) -> Tree:
-        """The action for one observation or a batch, in the task's units.
+    def act(self, obs: Tree, key: Key | None = None, *, action_mask: Tree = None) -> Tree:
+        """The action for one observation or a batch, in the task's units and as NumPy values.
 
-        It is the most likely action, or a sample if `key` is given.
+        It is the most likely action, or a sample if `key` is given. `action_mask` is for an
+        environment that gives its mask apart from the observation.
         """
         if self._compiled.recurrent:
             raise InputError(
                 "This policy has memory: call `action, carry = policy.step(obs, carry)`, "
                 "starting each episode from `policy.initial_carry()`."
             )
-        return self.step(obs, (), key)[0]
+        return self.step(obs, (), key, action_mask=action_mask)[0]
 
-    def step(self, obs: Tree, carry: Tree, key: Key | None = None) -> tuple[Array, Tree]:
+    def step(
+        self, obs: Tree, carry: Tree, key: Key | None = None, *, action_mask: Tree = None
+    ) -> tuple[Tree, Tree]:
         """`act` for a policy with memory: returns the action and the next carry."""
+        if action_mask is not None:
+            obs = with_applied(obs, {ACTION_MASK: action_mask})
         return self._compiled(obs, carry, key)
 
     @functools.cached_property

@@ -29,6 +29,11 @@ def allowed(output: Output) -> Bool[Array, "*batch outputs"]:
     return ~(output <= MASKED / 2)
 
 
+def rule_out(output: Output, mask: Array) -> Output:
+    """`output` with the forbidden actions at MASKED. At a dead end, every action is worth 0."""
+    return jnp.where(mask, output, jnp.where(mask.any(-1, keepdims=True), MASKED, 0.0))
+
+
 class Head(Node):
     takes_logits: ClassVar[bool] = False  # and so a task's reference logits; values never do
 

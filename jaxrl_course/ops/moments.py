@@ -30,4 +30,6 @@ class Moments(NamedTuple):
 
     @property
     def root_mean_square(self) -> Float[Array, "*shape"]:
-        return jnp.sqrt(self.variance + self.mean**2 + 1e-16)
+        """1 until something other than 0 has been seen, so that dividing by it does nothing."""
+        square = self.variance + self.mean**2
+        return jnp.where(square == 0, 1.0, jnp.sqrt(square + 1e-16))

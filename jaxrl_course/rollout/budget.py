@@ -28,7 +28,8 @@ def spend(
     def once(state: Tree, batch: Int[Array, ""]) -> tuple[Tree, Metrics]:
         after, episodes, metrics = learn(state, jax.random.fold_in(key, batch))
         after = after._replace(surplus=state.surplus + episodes.busy.sum())
-        means = {name: Mean(x, 1) for name, x in metrics.items()} | episodes.means()
+        means = episodes.means()
+        means |= {f"agent.{k}" if k in means else k: Mean(x, 1) for k, x in metrics.items()}
         return cast_like(after, state), jax.tree.map(lambda x: jnp.asarray(x, float), means)
 
     def repeat(carry: Tree) -> Tree:

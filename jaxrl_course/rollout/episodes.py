@@ -11,12 +11,21 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxrl_course.backends.loops import branch, until_idle
+from jaxrl_course.core.errors import InputError
+from jaxrl_course.core.limits import EPISODE_STEPS
 from jaxrl_course.core.trees import merge_axes, split_axis, take
 from jaxrl_course.core.types import Key, Mean, Transition, Tree
 from jaxrl_course.envs.host.task import HostTask
-from jaxrl_course.envs.task import Task
+from jaxrl_course.envs.task import NEVER_ENDS, Task
 from jaxrl_course.networks.policy import Policy
-from jaxrl_course.rollout.lanes import LENGTH, Lanes, restart_lanes, start_lanes, step_lanes
+from jaxrl_course.rollout.lanes import (
+    LENGTH,
+    Lanes,
+    mean_total,
+    restart_lanes,
+    start_lanes,
+    step_lanes,
+)
 
 _SIMULATORS = 16  # the most that play at once on the host
 
@@ -40,7 +49,7 @@ class Episodes(NamedTuple):
         return take(self.steps.next_obs, (length - 1, jnp.arange(len(length))))
 
     def means(self) -> dict[str, Mean]:
-        return {name: Mean(x.sum(), len(x)) for name, x in self.totals.items()}
+        return {name: mean_total(name, x) for name, x in self.totals.items()}
 
 
 class _Loop(NamedTuple):
@@ -79,14 +88,18 @@ def play(
     A lane that finishes takes the next episode at once or, with `barrier`, when all have finished.
     """
     count = len(starts.time)
-    width = min(lanes, count)
+    width, longest = min(lanes, count), task.max_steps_in_episode
+    if not (task._has_time_limit or record):
+        longest = EPISODE_STEPS
 
     def step(loop: _Loop) -> tuple[Lanes, Transition]:
         own, noise = keys[loop.index], None
         if explore:
             noise_keys = jax.vmap(jax.random.fold_in)(own, 2 * loop.lanes.time + 1)
             noise = jax.vmap(lambda key: policy._noise(key, task._agent_axis))(noise_keys)
-        return step_lanes(task, policy, loop.lanes, noise, task_keys(own, loop.lanes.time))
+        return step_lanes(
+            task, policy, loop.lanes, noise, task_keys(own, loop.lanes.time), None, longest
+        )
 
     def deal(loop: _Loop) -> _Loop:
         index = loop.dealt + jnp.cumsum(~loop.active, dtype=jnp.int32) - 1
@@ -127,8 +140,15 @@ def play(
         steps = jax.tree.map(lambda x: jnp.zeros(shape + x.shape[1:], x.dtype), transition)
         loop = loop._replace(results=results._replace(steps=steps))
     # A tick with no active lane changes no result.
-    longest = task.max_steps_in_episode
-    return until_idle(lambda loop: loop.active.any(), tick, loop, longest).results
+    played = until_idle(lambda loop: loop.active.any(), tick, loop, longest).results
+    if not (task._has_time_limit or isinstance(task, HostTask)):  # That one raises by itself.
+        jax.debug.callback(_refuse_if, played.totals[LENGTH].max() >= longest)
+    return played
+
+
+def _refuse_if(cut: bool) -> None:
+    if cut:
+        raise InputError(f"The task cannot be played to its end: {NEVER_ENDS}.")
 
 
 def play_new(
@@ -168,3 +188,12 @@ def _play_in_batches(
     finished_at = each.finished_at + (jnp.cumsum(each.ticks) - each.ticks)[:, None]
     totals, finished_at = merge_axes((each.totals, finished_at))
     return Episodes(totals, steps, finished_at, each.busy.sum(0), each.ticks.sum())
+
+
+def lanes_to_play(task: Task, simulators: int = 1) -> int:
+    """How many episodes to play at once, where the user has not said.
+
+    A simulator may hold a licence or a robot, so no more are opened than the `simulators` that
+    training had, or the workers that were asked for.
+    """
+    return max(simulators, task.workers) if isinstance(task, HostTask) else 64

@@ -15,7 +15,7 @@ from jaxrl_course.envs.task import Task
 from jaxrl_course.networks.policy import Policy, typed_key
 from jaxrl_course.rollout.episodes import play_new
 from jaxrl_course.rollout.lanes import start_lanes
-from jaxrl_course.rollout.stream import stream
+from jaxrl_course.rollout.stream import OUTSIDE, named_apart, stream
 
 MODES = ("barrier", "refill", "stream")
 
@@ -24,9 +24,8 @@ class Collection(NamedTuple):
     """What a collector gathered, and the lane-steps that it counted on the device."""
 
     steps: Any  # if recorded, a Transition over (time, episode), or (time, lane) for a stream
-    totals: dict[
-        str, Float[Array, "E"]
-    ]  # for each episode; a stream gives means of those that ended
+    # For each episode. A stream gives means, which are NaN until every lane has ended an episode.
+    totals: dict[str, Float[Array, "E"]]
     useful: Int[Array, "lanes"]
     executed: Int[Array, "lanes"]
 
@@ -89,5 +88,5 @@ def _collect(
     first = start_lanes(task, policy, jax.random.split(reset_key, lanes))
     last, steps, means = stream(task, policy, first, key, length, explore)
     useful = last.time + jnp.where(steps.done, jnp.arange(1, length + 1)[:, None], 0).max(0)
-    totals = {name: mean.total / mean.count for name, mean in means.items()}
+    totals = {k: x.total / x.count for k, x in named_apart(means).items() if k != OUTSIDE}
     return Collection(steps if record else None, totals, useful, jnp.full_like(useful, length))  # pyright: ignore[reportArgumentType]

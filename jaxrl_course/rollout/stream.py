@@ -6,12 +6,17 @@ import jax.numpy as jnp
 from jaxrl_course.backends.loops import scan
 from jaxrl_course.backends.random import fan_out
 from jaxrl_course.backends.sharding import spread
-from jaxrl_course.core.types import Key, Mean, Transition, Tree
+from jaxrl_course.core.trees import select
+from jaxrl_course.core.types import Key, Mean, Metrics, Transition, Tree
+from jaxrl_course.envs.check import may_leave_its_space, outside_its_space
 from jaxrl_course.envs.host.task import BUSY, CAPACITY, UTILIZATION
 from jaxrl_course.envs.task import Task
 from jaxrl_course.networks.policy import Policy
-from jaxrl_course.rollout.lanes import Lanes, restart_lanes, step_lanes
+from jaxrl_course.rollout.lanes import LENGTH, RETURN, Lanes, mean_total, restart_lanes, step_lanes
 from jaxrl_course.rollout.resets import resets_for
+
+OUTSIDE = "_outside_its_space"  # a metric that only the engine reads
+_SPARE = "_spare."  # a second copy of a task's measure, in case a metric of the agent replaces it
 
 
 def stream(
@@ -19,8 +24,10 @@ def stream(
 ) -> tuple[Lanes, Transition, dict[str, Mean]]:
     """Take `length` steps in every lane.
 
-    Returns the lanes, the steps as (time, lane), and means over the episodes that ended, but for
-    staggered ones.
+    Returns the lanes, the steps as (time, lane), and the means of the episodes' totals.
+
+    The episodes that end in a short stretch of time may all be quick ones. So whenever one ends,
+    the sample is the mean of every lane's latest episode, and there is none until each has one.
     """
     shape = (length, len(lanes.time))
     # Random numbers cost far less in one call than inside the scan.
@@ -32,16 +39,31 @@ def stream(
     def step(carry: tuple[Lanes, Tree], drawn: Tree) -> tuple[Tree, Tree]:
         (lanes, held), (noise, keys, ahead) = carry, drawn
         lanes, transition = step_lanes(task, policy, lanes, noise, keys)
+        ended = transition.done if lanes.staggered is None else transition.done & ~lanes.staggered
+        lanes = lanes._replace(latest=select(ended, lanes.summary(), lanes.latest))
         held, (state, obs) = resets.take(held, ahead, lanes, transition.done)
         state = jax.vmap(task.restart, axis_size=shape[1])(lanes.state, state)
         restarted = restart_lanes(policy, lanes, transition.done, state, obs, resets.overwrite)
-        return (restarted, held), (transition, lanes.summary(), lanes.staggered)
+        return (restarted, held), (transition, lanes.latest, ended)
 
     first = spread(lanes), resets.held
-    (lanes, _), (steps, summaries, staggered) = scan(step, first, drawn, length)
-    counts = steps.done if staggered is None else steps.done & ~staggered
-    ended = counts.sum()
-    means = {name: Mean(jnp.where(counts, x, 0).sum(), ended) for name, x in summaries.items()}
+    (lanes, _), (steps, latest, ended) = scan(step, first, drawn, length)
+    samples, means = ended.sum(1) * (latest[LENGTH] > 0).all(1), {}
+    for name, totals in latest.items():
+        total, count = mean_total(name, totals)
+        weight = samples * (count > 0)
+        means[name] = Mean(jnp.where(weight > 0, total * (weight / count), 0).sum(), weight.sum())
+    means |= {_SPARE + name: x for name, x in means.items() if name not in (RETURN, LENGTH)}
+    if may_leave_its_space(task):
+        outside = outside_its_space(task.observation_space, steps.obs)
+        means[OUTSIDE] = Mean(outside.astype(float), 1)
     if CAPACITY in steps.info:
         means[UTILIZATION] = Mean(steps.info[BUSY][:, 0].sum(), steps.info[CAPACITY][:, 0].sum())
     return lanes, steps, means
+
+
+def named_apart(metrics: Metrics) -> Metrics:
+    """An agent's metrics. One that took the name of a task's measure becomes `agent.NAME`."""
+    own = {k.removeprefix(_SPARE): x for k, x in metrics.items() if k.startswith(_SPARE)}
+    rest = {k: x for k, x in metrics.items() if not k.startswith(_SPARE) and x is not own.get(k)}
+    return {f"agent.{k}" if k in own else k: x for k, x in rest.items()} | own

@@ -15,7 +15,7 @@ from jaxrl_course.agents.model_based.planner import Planner
 from jaxrl_course.backends.layers import for_export
 from jaxrl_course.core.errors import InputError, one_line
 from jaxrl_course.core.imports import import_extra
-from jaxrl_course.core.types import ACTION_MASK, REFERENCE_LOGITS, Tree
+from jaxrl_course.core.types import ACTION_MASK, REFERENCE_LOGITS, Tree, with_applied
 from jaxrl_course.envs.joint_spaces import Dictionary
 from jaxrl_course.envs.spaces import Indices, Space
 from jaxrl_course.networks.policy import Policy
@@ -40,7 +40,7 @@ def export(policy: Policy, path: str | os.PathLike[str]) -> None:
     def act(*arrays: Any) -> dict[str, Tree]:
         named = structure.unflatten(arrays)
         applied = {k: named[k] for k in (ACTION_MASK, REFERENCE_LOGITS) if k in named}
-        obs = {**named["obs"], **applied} if applied else named["obs"]
+        obs = with_applied(named["obs"], applied)
         with for_export(), jax.disable_jit():  # jax2onnx 0.13 cannot read JAX 0.11's inner `jit`.
             action, carry = policy._step(obs, named["carry"], None)
         return {"action": action, "next_carry": carry}

@@ -17,7 +17,7 @@ from jaxrl_course.agents.tabular.table import Table
 from jaxrl_course.agents.tabular.tiles import Tiles
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.envs.joint_spaces import Dictionary, MultiDiscrete
-from jaxrl_course.envs.spaces import Box, Discrete, Grid
+from jaxrl_course.envs.spaces import Box, Discrete, Grid, WholeBox
 from jaxrl_course.experiment.describe import describe, differences
 from jaxrl_course.networks.inputs import Inputs
 from jaxrl_course.networks.modules import Model, Torso
@@ -44,6 +44,7 @@ KINDS: dict[str, type] = {
     "planner": Planner,
     "dynamics": Dynamics,
     "box": Box,
+    "whole box": WholeBox,
     "grid": Grid,
     "discrete": Discrete,
     "multi-discrete": MultiDiscrete,
@@ -103,6 +104,7 @@ def _fields(value: Any) -> dict[str, Any]:
             "spaces": spaces,
             "applied": sorted(value.applied),
             "ignored": sorted(value.ignored),
+            "moves_channels": value.moves_channels,
         }
     if isinstance(value, Grid):
         return {"rows": value.rows, "columns": value.columns}
@@ -137,7 +139,8 @@ def put_together(data: Any, arrays: Arrays, network: Any) -> Any:
     cls, fields = KINDS[data["kind"]], each(data["fields"])
     if cls is Inputs:
         names = {name: frozenset(fields[name]) for name in ("applied", "ignored")}
-        return dataclasses.replace(Inputs.of(fields["spaces"]), **names)
+        moves = bool(fields.get("moves_channels"))
+        return dataclasses.replace(Inputs.of(fields["spaces"]), **names, moves_channels=moves)
     return Dictionary(fields["parts"], "action_space") if cls is Dictionary else cls(**fields)
 
 

@@ -54,8 +54,11 @@ def flatten(tree: Tree) -> dict[str, Any]:
     return {_name(path): key_as_data(x) for path, x in leaves if x.size}
 
 
-def unflatten(arrays: Mapping[str, np.ndarray], template: Tree) -> Tree:
-    """The inverse of `flatten`. An array that is missing, left over or misshapen is an error."""
+def unflatten(arrays: Mapping[str, np.ndarray], template: Tree, may_widen: str = "") -> Tree:
+    """The inverse of `flatten`. An array that is missing, left over or misshapen is an error.
+
+    So is one of another dtype, unless its path starts with `may_widen` and it keeps its values.
+    """
     unused = dict(arrays)
 
     def restore(path: tuple[Any, ...], like: Any) -> Any:
@@ -64,6 +67,8 @@ def unflatten(arrays: Mapping[str, np.ndarray], template: Tree) -> Tree:
         found: Any = unused.pop(_name(path), None)
         if found is not None and _is_key(like):
             found = jax.random.wrap_key_data(found)
+        elif found is not None and may_widen and _name(path).startswith(may_widen):
+            found = cast if np.array_equal(cast := found.astype(like.dtype), found) else found
         if found is None or (found.shape, found.dtype) != (like.shape, like.dtype):
             has = "is missing" if found is None else f"is {found.dtype}{list(found.shape)}"
             raise _misfit(f"{_name(path)} {has}, where {like.dtype}{list(like.shape)} is needed")

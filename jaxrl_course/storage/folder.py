@@ -71,6 +71,7 @@ class Folder:
         if missing := [name for name in (*IDENTITY, "waves") if name not in manifest]:
             raise InputError(f"{file} is damaged: it has no {', '.join(missing)}.")
         self.manifest = migrations.upgrade_description(manifest)
+        self.manifest.setdefault("began_in_format", version)
         self.manifest["format_version"] = migrations.FORMAT_VERSION
         return self.manifest
 
@@ -118,6 +119,7 @@ class Folder:
                 )
         self.manifest = {
             "format_version": migrations.FORMAT_VERSION,
+            "began_in_format": migrations.FORMAT_VERSION,
             "status": "running",
             "created": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
             **dict.fromkeys(("duration_seconds", "compile_seconds", "train_seconds"), 0.0),

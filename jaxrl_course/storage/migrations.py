@@ -5,16 +5,23 @@ row. If that row's format has been released, start a new row. Never give a retir
 another class.
 """
 
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxrl_course.core.pytree import Node
+from jaxrl_course.envs.adapters.library import LibraryTask
+from jaxrl_course.envs.host.task import HostTask
 from jaxrl_course.envs.spaces import Box
-from jaxrl_course.envs.task import Task
+from jaxrl_course.envs.task import Task, step_shapes
+from jaxrl_course.envs.wrappers import unwrapped
+from jaxrl_course.rollout.lanes import LENGTH, OUR_TOTALS, RETURN
 from jaxrl_course.storage import checkpoint
 from jaxrl_course.storage.checkpoint import Arrays
+
+_TOTALS = "state.lanes.totals"
 
 
 class Migration(NamedTuple):
@@ -68,6 +75,19 @@ def _number_the_next_batch(arrays: Arrays, agent: Node, task: Task) -> Arrays:
     return {"state.next_batch": np.where(arrays["state.surplus"] < 0, 2**30, 0).astype(np.int32)}
 
 
+def _give_the_lanes_their_latest_episodes(arrays: Arrays, agent: Node, task: Task) -> Arrays:
+    """Format 2 kept no ended episode, nor the total of a measure named as one of the engine's."""
+    if "state.lanes.time" not in arrays:
+        return {}
+    names = {x.removeprefix(f"{_TOTALS}.") for x in checkpoint.under(_TOTALS, arrays)}
+    if isinstance(task, HostTask) or not isinstance(unwrapped(task), LibraryTask):
+        own = step_shapes(task)[1].info or ()
+        names |= {f"task.{x}" for x in own if OUR_TOTALS.fullmatch(x)}
+    zeros = np.zeros_like(arrays[f"{_TOTALS}.{RETURN}"])
+    totals = {f"{_TOTALS}.{x}": arrays.get(f"{_TOTALS}.{x}", zeros) for x in names}
+    return totals | {f"state.lanes.latest.{x}": zeros for x in (*names, LENGTH)}
+
+
 def _kinds(agent: Node) -> set[str]:
     return {cls.__name__ for cls in type(agent).__mro__}
 
@@ -99,6 +119,10 @@ MIGRATIONS: dict[int, Migration] = {
             _give_the_penalty_its_own_scaler,
             _number_the_next_batch,
         ],
+    ),
+    2: Migration(
+        leaves={("Agent", f"{_TOTALS}.{LENGTH}"): f"{_TOTALS}.task.{LENGTH}"},
+        conversions=[_give_the_lanes_their_latest_episodes],
     ),
 }
 FORMAT_VERSION = max(MIGRATIONS) + 1
@@ -134,3 +158,23 @@ def upgrade_arrays(arrays: Arrays, version: int, agent: Node, task: Task) -> Arr
         for convert in migration.conversions:
             arrays |= convert(arrays, agent, task)
     return arrays
+
+
+SET_BY_AS_BEGUN = ("infer_images", "use_action_mask")
+
+
+def as_begun(version: int, agent: Any, task: Task) -> tuple[Any, Task, list[str]]:
+    """The agent and the task of a folder that began in format `version`, and what had to differ.
+
+    Before format 3, what follows was not read, so the networks have learned on other inputs.
+    """
+    unread = []
+    if version < 3 and "infer_images" in agent.fields():
+        before = agent.replace(infer_images=False)
+        if before._inputs(task) != agent._inputs(task):
+            agent, unread = before, ["an image's bytes or channels"]
+    if version < 3 and isinstance(task, HostTask):
+        unread += ["the action mask"] * task.masked + ["NormalizeObservation"] * task.normalized
+        task = task._replace({"use_action_mask": task.use_action_mask and not task.masked})
+        task = dataclasses.replace(task, normalized=False)
+    return agent, task, unread

@@ -53,10 +53,11 @@ class TrialBook:
     def table(self) -> "pd.DataFrame":
         import pandas as pd
 
+        heading = self.space.experiment.heading
         return pd.DataFrame(
             {
                 "trial": number,
-                **self.space.labels(trial.draw),
+                **{heading(name): x for name, x in self.space.labels(trial.draw).items()},
                 "state": trial.state,
                 "seeds": len(trial.returns),
                 "steps": trial.steps,

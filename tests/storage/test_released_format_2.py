@@ -59,6 +59,8 @@ def test_a_run_folder(name, stored):
     result = rl.load(folder, **own)
     assert result.finished
     np.testing.assert_allclose(result.returns, noted["returns"], atol=1e-3)
+    if name == "unfinished-gymnasium-function":  # Its actions are integers, and now get rounded.
+        noted = noted | {"acts": [np.round(noted["acts"][0]), noted["acts"][1]]}
     assert_acts(result.policy(1), noted)
     if "best_acts" in noted:
         assert_acts(result.policy(1, best=True), noted, "best_acts")

@@ -27,7 +27,7 @@ from jaxrl_course.core.settings import (
     one_of,
     setting,
 )
-from jaxrl_course.core.types import Key, Metrics, Tree
+from jaxrl_course.core.types import Key, Metrics, Tree, zero_at_dead_ends
 from jaxrl_course.envs.spaces import Discrete
 from jaxrl_course.envs.task import Task
 from jaxrl_course.networks.policy import Policy
@@ -106,7 +106,7 @@ class DQN(OnlineAgent):
             self.epsilon_start, self.epsilon_end, self.exploration_fraction, clock
         )
         state, explorer = self.explorer(task, state, epsilon, noise_key, clock)
-        state, steps, metrics = self.collect(task, state, explorer, collect_key, 1)
+        state, steps, metrics = self._rollout(task, state, explorer, collect_key, 1)
         state, steps = self.observe(state, steps), updates.to_store(self, explorer, steps)
         learn = functools.partial(self.learn, task, clock=clock)
         state, learned = updates.store_and_update(self, learn, state, steps, learn_key, clock)
@@ -144,7 +144,7 @@ class DQN(OnlineAgent):
             atoms = of_action(atoms, batch.action)
             outputs = Outputs(network.mean(atoms), q, atoms, params)
             returned = self.loss(outputs, batch)
-            total, metrics = loss_and_metrics(returned)
+            total, metrics = loss_and_metrics(returned, ("epsilon",))
             metrics.pop("priority", None)
             return total, (returned[1].get("priority", batch.target - outputs.value), metrics)
 
@@ -159,6 +159,7 @@ class DQN(OnlineAgent):
     def prepare(self, task: Task, state: State, steps: replay.Batch, weight: Any) -> Batch:
         """Bootstrap from the target network's value of the best allowed next action."""
         online, old = (self.values(task, x, state.normalizer) for x in (state.params, state.target))
+        steps = steps._replace(discount=zero_at_dead_ends(steps.discount, steps.next_obs))
         next_q, _ = online.read(steps.next_obs)
         next_target_q, atoms = old.read(steps.next_obs)
         best = argmax(next_q if self.double else next_target_q)

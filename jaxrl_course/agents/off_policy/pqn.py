@@ -51,7 +51,7 @@ class PQN(OnlineAgent):
             self.epsilon_start, self.epsilon_end, self.exploration_fraction, clock
         )
         policy = self.policy(task, state).replace(head=EpsilonGreedy(epsilon=epsilon))
-        state, steps, metrics = self.collect(task, state, policy, rollout_key, self.rollout_length)
+        state, steps, metrics = self._rollout(task, state, policy, rollout_key, self.rollout_length)
         next_q = policy.network.before_and_after(steps, take(steps.carry, 0), steps.output)[1]
         next_value = masked(next_q, steps.next_obs).max(-1)
         reward, discount = self.scaled(state, steps.reward), steps.discount(self.gamma)

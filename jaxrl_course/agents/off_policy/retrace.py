@@ -8,7 +8,7 @@ from jaxtyping import Array, Float, Int
 from jaxrl_course.agents.agent import State
 from jaxrl_course.backends.kernels import pick
 from jaxrl_course.core.errors import InputError
-from jaxrl_course.core.types import BEHAVIOUR_LOG_PROB, Tree
+from jaxrl_course.core.types import BEHAVIOUR_LOG_PROB, Tree, zero_at_dead_ends
 from jaxrl_course.envs.task import Task
 from jaxrl_course.networks.policy import masked
 from jaxrl_course.ops import returns
@@ -35,7 +35,7 @@ def target(
         steps.discount(agent.gamma),
         stop,
         q=pick(q, steps.action),
-        next_value=(next_chances * next_q).sum(-1),
+        next_value=zero_at_dead_ends((next_chances * next_q).sum(-1), steps.next_obs),
         ratio=pick(chances, steps.action) / jnp.exp(steps.info[BEHAVIOUR_LOG_PROB]),
         trace_lambda=agent.retrace_lambda,
     )[0]

@@ -53,7 +53,7 @@ class TD3(OnlineAgent):
     def step(self, task: Task, state: State, key: Key, clock: Clock) -> tuple[State, Metrics]:
         collect_key, learn_key = fan_out(key, (2,))
         explorer = updates.explorer(self, task, state, clock)
-        state, steps, metrics = self.collect(task, state, explorer, collect_key, 1)
+        state, steps, metrics = self._rollout(task, state, explorer, collect_key, 1)
         state = self.observe(state, steps)
         learn = functools.partial(self.learn, task, clock=clock)
         state, learned = updates.store_and_update(self, learn, state, steps, learn_key, clock)

@@ -32,7 +32,7 @@ def first_state(agent: Any, task: Task, params: Tree, **fields: Any) -> State:
     """`params` with the optimiser's state, and the statistics of all the logged observations."""
     normalizer = None
     if agent.normalize_observations:
-        empty = Inputs.of(task.observation_space).new_normalizer()
+        empty = agent._inputs(task).new_normalizer()
         normalizer = update_normalizer(empty, agent.dataset.obs)
     return State(params, agent.optimizer_state(params), normalizer=normalizer, **fields)
 

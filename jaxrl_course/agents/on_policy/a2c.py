@@ -38,7 +38,7 @@ class A2C(OnlineAgent):
 
     def step(self, task: Task, state: State, key: Key, clock: Clock) -> tuple[State, Metrics]:
         before = self.networks(task, state.params, state.normalizer)
-        state, steps, metrics = self.collect(task, state, before.actor, key, self.rollout_length)
+        state, steps, metrics = self._rollout(task, state, before.actor, key, self.rollout_length)
         reward, discount = self.scaled(state, steps.reward), steps.discount(self.gamma)
         next_value, head = before.value(steps.next_obs), before.actor.head
 

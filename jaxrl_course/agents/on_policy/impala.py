@@ -46,7 +46,7 @@ class IMPALA(OnlineAgent):
 
     def step(self, task: Task, state: State, key: Key, clock: Clock) -> tuple[State, Metrics]:
         state, behaviour = self.stale_policy(task, state, clock)
-        state, steps, metrics = self.collect(task, state, behaviour, key, self.rollout_length)
+        state, steps, metrics = self._rollout(task, state, behaviour, key, self.rollout_length)
         state, learned = self.learn(task, state, steps, clock)
         return self.observe(state, steps), metrics | learned
 

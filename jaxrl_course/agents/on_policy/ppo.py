@@ -30,6 +30,7 @@ from jaxrl_course.ops.returns import explained_variance, gae, standardize
 from jaxrl_course.rollout.minibatches import check_minibatches, scan_minibatches
 
 PerStep = Float[Array, "*batch"]
+_OWN_METRICS = ("approx_kl", "explained_variance", "learning_rate", "updates", "multiplier")
 
 
 class Batch(NamedTuple):
@@ -98,7 +99,7 @@ class PPO(OnlineAgent):
     def step(self, task: Task, state: State, key: Key, clock: Clock) -> tuple[State, Metrics]:
         rollout_key, shuffle_key = jax.random.split(key)
         policy = self.policy(task, state)
-        state, steps, metrics = self.collect(task, state, policy, rollout_key, self.rollout_length)
+        state, steps, metrics = self._rollout(task, state, policy, rollout_key, self.rollout_length)
         state, batch, metrics = self.prepare(task, state, steps, metrics)
         state, learned = self.learn(task, state, batch, shuffle_key, clock)
         return self.observe(state, steps), metrics | learned
@@ -166,7 +167,7 @@ class PPO(OnlineAgent):
         log_prob, entropy = head.log_prob(policy, batch.action), head.entropy(policy)
         auxiliary = values[..., values.shape[-1] - self.auxiliary_outputs :]
         outputs = Outputs(log_prob, entropy, values[..., 0], policy, auxiliary, params)
-        total, metrics = loss_and_metrics(self.loss(outputs, batch))
+        total, metrics = loss_and_metrics(self.loss(outputs, batch), _OWN_METRICS)
         if self.cost_limit is not None:
             total, metrics = cost_limit.add_value_loss(self, values, batch, total, metrics)
         log_ratio = log_prob - batch.log_prob

@@ -48,7 +48,7 @@ class TRPO(OnlineAgent):
     def step(self, task: Task, state: State, key: Key, clock: Clock) -> tuple[State, Metrics]:
         rollout_key, shuffle_key = jax.random.split(key)
         networks = self.networks(task, state.params, state.normalizer)
-        state, steps, metrics = self.collect(
+        state, steps, metrics = self._rollout(
             task, state, networks.actor, rollout_key, self.rollout_length
         )
 

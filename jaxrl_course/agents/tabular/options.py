@@ -19,7 +19,7 @@ from jaxrl_course.core.types import Key, Metrics, Tree, action_mask
 from jaxrl_course.envs.task import Task
 from jaxrl_course.envs.wrappers import unwrapped
 from jaxrl_course.networks.policy import Policy
-from jaxrl_course.ops.distributions import MASKED
+from jaxrl_course.ops.distributions import MASKED, rule_out
 from jaxrl_course.ops.exploration import EpsilonGreedy
 from jaxrl_course.ops.returns import td_target
 
@@ -66,7 +66,7 @@ class Options(TabularAgent):
         # On arrival, an option that goes on keeps its value. One that stops has the best choice's.
         there, next_actions = self.look_up(task, step.next_obs)
         goes_on = (next_actions != NONE) & (jnp.arange(len(actions)) >= task.action_space.n)
-        best = jnp.where(next_actions == NONE, MASKED, q[there]).max()
+        best = rule_out(q[there], next_actions != NONE).max()
         arrival = jnp.where(goes_on, q[there], best)
         stops = step.done | ~goes_on[running.option]
         running = running._replace(

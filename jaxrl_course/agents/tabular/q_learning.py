@@ -47,7 +47,7 @@ class DoubleQLearning(TabularAgent):
         learner = (noise[0] < 0.5).astype(jnp.int32)
         ours, other = state.params[learner], state.params[1 - learner]
         best = exploration.EpsilonGreedy().sample(self.values(task, ours, step.next_obs), noise)
-        next_value = pick(self.table(task, other)(step.next_obs)[0], best)
+        next_value = pick(self.values(task, other, step.next_obs), best)
         weights, error = self.back_up(task, ours, step, next_value, clock)
         state = state._replace(params=state.params.at[learner].set(weights))
         return state, metrics | {"td_error": jnp.abs(error)}

@@ -10,7 +10,7 @@ from jaxrl_course.agents.tabular import traces
 from jaxrl_course.agents.tabular.table import TabularAgent, expected_value
 from jaxrl_course.backends.kernels import pick
 from jaxrl_course.core.settings import POSITIVE, UNIT, setting
-from jaxrl_course.core.types import Key, Metrics, Transition
+from jaxrl_course.core.types import Key, Metrics, Transition, zero_at_dead_ends
 from jaxrl_course.envs.task import Task
 from jaxrl_course.networks.policy import Policy
 
@@ -54,9 +54,11 @@ class TD(TabularAgent):
     def step(self, task: Task, state: State, key: Key, clock: Clock) -> tuple[State, Metrics]:
         state, newest, metrics = self.collect(task, state, self.policy(task, state), key)
         table = self.table(task, state.params)
-        state, learned = traces.learn(
-            self, task, state, newest, lambda step, _: table(step.next_obs)[0][0], clock
-        )
+
+        def value(step: Transition, _: Array) -> Array:
+            return zero_at_dead_ends(table(step.next_obs)[0][0], step.next_obs)
+
+        state, learned = traces.learn(self, task, state, newest, value, clock)
         return state, metrics | learned
 
     def new_weights(self, task: Task, columns: int | None = None) -> Array:

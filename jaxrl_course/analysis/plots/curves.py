@@ -37,7 +37,7 @@ def learning_curves(
     lines, ax, dots = series(results), axes(ax), ""
     for drawn in lines:
         result, _, style = drawn
-        name = f"metric.{metric}" if metric in result.swept else metric
+        name = result._experiment.column(metric)
         trained = name in result.curves
         evaluated = name in result.evaluations and len(result.evaluations) > 0
         if not (trained or evaluated):

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 
 from jaxrl_course.core.errors import InputError
+from jaxrl_course.core.limits import EPISODE_STEPS
 from jaxrl_course.core.trees import take
 from jaxrl_course.core.types import Key, Tree
 from jaxrl_course.envs.adapters.brax_task import BraxTask
@@ -64,7 +65,9 @@ def _play(
 
     @jax.jit
     def step(task: Task, policy: Policy, lanes: Lanes) -> tuple[Lanes, Any]:
-        lanes, transition = step_lanes(task, policy, lanes, None, task_keys(keys, lanes.time))
+        lanes, transition = step_lanes(
+            task, policy, lanes, None, task_keys(keys, lanes.time), None, EPISODE_STEPS
+        )
         return lanes, transition.done[0]
 
     lanes, done = jax.jit(start_lanes, static_argnums=3)(task, policy, reset_keys, True), False

@@ -1,4 +1,4 @@
-"""Brax's environments as tasks. `done` is a termination: the time limit is its wrapper's."""
+"""Brax's environments as tasks. `done` is a termination, unless it comes with `time_out`."""
 
 import ctypes.util
 import math
@@ -13,7 +13,7 @@ from jaxtyping import Array
 
 from jaxrl_course.core.errors import InputError, one_line
 from jaxrl_course.core.settings import COUNT, setting
-from jaxrl_course.core.trees import cast_like
+from jaxrl_course.core.trees import cast_like, in_lasting_dtypes, select
 from jaxrl_course.core.types import Key, TimeStep, Tree
 from jaxrl_course.envs.adapters.library import (
     LIMIT,
@@ -35,6 +35,12 @@ _FOR_TRAINING = {
     "EvalWrapper",
     "VmapWrapper",
 }
+
+# These set `time_out` when the pole falls.
+_FALLS_AS_TIME_OUT = (
+    "brax.envs.inverted_pendulum",
+    "mujoco_playground._src.dm_control_suite.cartpole",
+)
 
 
 class BraxTask(LibraryTask):
@@ -106,17 +112,31 @@ class BraxTask(LibraryTask):
 
     @jax.jit
     def step(self, state: Tree, action: Array, key: Key) -> tuple[Tree, TimeStep]:
-        def once(state: Tree, _: None) -> tuple[Tree, Tree]:
-            after = self.env.step(jax.tree.map(lambda x: x, state), action)
-            return cast_like(after, state), (after.reward, after.done)
+        def once(state: Tree) -> Tree:
+            return self.env.step(jax.tree.map(lambda x: x, state), action)
+
+        def repeat(carry: tuple[Tree, Array], _: None) -> tuple[Tree, Tree]:
+            state, over = carry  # Steps after the episode's end count for nothing.
+            after = select(over, state, cast_like(once(state), state))
+            gains = jax.tree.map(
+                lambda x: jnp.where(over, 0, x), (after.reward, scalars(after.metrics))
+            )
+            return (after, after.done > 0), gains
 
         if self.action_repeat == 1:
-            state = jax.tree.map(jnp.asarray, self.env.step(state, action))
-            reward, done = state.reward, state.done
+            state = jax.tree.map(jnp.asarray, once(state))
+            reward, measures = state.reward, scalars(state.metrics)
         else:
-            state, (rewards, dones) = jax.lax.scan(once, state, length=self.action_repeat)
-            reward, done = rewards.sum(), dones[-1]
-        return state, TimeStep(state.obs, reward, done > 0, info=scalars(state.metrics))
+            first = in_lasting_dtypes(once, state), jnp.array(False)
+            (state, _), gains = jax.lax.scan(repeat, first, length=self.action_repeat)
+            reward, measures = jax.tree.map(jnp.sum, gains)
+        trusted = not any(
+            x.__module__ in _FALLS_AS_TIME_OUT for x in type(self.env.unwrapped).__mro__
+        )
+        cut = trusted and state.info.get("time_out", 0) > 0
+        return state, TimeStep(
+            state.obs, reward, (state.done > 0) & jnp.logical_not(cut), cut, measures
+        )
 
     def pictures(self, states: Sequence[Tree]) -> list[Picture]:
         try:

@@ -1,5 +1,6 @@
 """Gymnasium's environments as tasks, from an id or from a function that builds one."""
 
+import contextlib
 import functools
 import inspect
 import json
@@ -11,10 +12,11 @@ import numpy as np
 
 from jaxrl_course.core.errors import InputError, one_line
 from jaxrl_course.core.settings import setting
-from jaxrl_course.core.types import ACTION_MASK, Tree
+from jaxrl_course.core.types import ACTION_MASK, Tree, with_applied
 from jaxrl_course.envs.adapters.gymnax_spaces import convert_spaces
-from jaxrl_course.envs.adapters.library import LIMIT, NO_LIMIT, Held, LibraryTask, keywords
+from jaxrl_course.envs.adapters.library import LIMIT, LibraryTask, keywords
 from jaxrl_course.envs.host.task import HostTask
+from jaxrl_course.envs.spaces import Box
 
 
 class GymnasiumTask(HostTask, LibraryTask):
@@ -23,6 +25,7 @@ class GymnasiumTask(HostTask, LibraryTask):
     spaces: tuple[Any, ...]  # observations (structure, leaves) and actions
     dtypes: tuple[Any, ...]  # of the observation's arrays
     known_as: str
+    classes: tuple[type, ...]  # of its wrappers and itself
     layers: str = setting(static=True)  # JSON: its wrappers and class, and their arguments
 
     library: ClassVar[str] = "gymnasium"
@@ -58,6 +61,8 @@ class GymnasiumTask(HostTask, LibraryTask):
 
     @classmethod
     def adapt(cls, env: Any) -> Self:
+        from jaxrl_course.envs.host import simulator  # It imports Gymnasium.
+
         gymnasium = cls.need("gymnasium")
         if not callable(env):
             raise InputError(
@@ -66,7 +71,7 @@ class GymnasiumTask(HostTask, LibraryTask):
             )
         try:
             built: Any = env()
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             message = f"The Gymnasium environment could not be built. It raised {one_line(error)}"
             raise InputError(message) from error
         if not isinstance(built, gymnasium.Env):
@@ -74,23 +79,37 @@ class GymnasiumTask(HostTask, LibraryTask):
                 f"A function as a task must build one Gymnasium environment, not {built!r}."
             )
         with built:
-            layers = _layers(built)
+            layers = simulator.layers(built)
             spec = getattr(env, "keywords", {}).get("id", built.spec)
             limits = [getattr(spec, "max_episode_steps", None)]
             limits += [vars(layer).get("_max_episode_steps") for layer in layers]
             made = built.unwrapped.spec
-            return cls(
-                held=Held(env),
-                max_steps_in_episode=min(filter(None, limits), default=NO_LIMIT),
+            return cls.of(
+                env,
+                min(filter(None, limits), default=None),
+                classes=tuple(map(type, layers)),
+                normalized=any(map(simulator.normalizes, layers)),
                 spaces=convert_spaces(built.observation_space, built.action_space),
                 dtypes=tuple(jax.tree.leaves(_dtypes(built.observation_space))),
                 known_as=f"gymnasium/{made.id}" if made else type(built.unwrapped).__name__,
                 layers=json.dumps([_arguments(layer) for layer in layers]),
+                shows_a_mask=_shows_a_mask(built),
             )
 
     @classmethod
+    def from_id(cls, name: str, settings: Mapping[str, Any]) -> Self:
+        task = super().from_id(name, settings)
+        for both in ("workers", "measures"):
+            if settings.get(both) and both in cls.defaults(name):
+                raise InputError(
+                    f"{both} is a setting of ours, and an argument of {task.name} too. Give the "
+                    "environment's inside a function that builds it, and ours to rl.make."
+                )
+        return task
+
+    @classmethod
     def _own_settings(cls) -> list[str]:
-        return [LIMIT, "workers", "measures"]
+        return [LIMIT, "workers", "measures", "use_action_mask"]
 
     @property
     def name(self) -> str:
@@ -102,7 +121,8 @@ class GymnasiumTask(HostTask, LibraryTask):
 
     @property
     def observation_space(self) -> Tree:
-        return jax.tree.unflatten(*self.spaces[:2])
+        mask = {ACTION_MASK: Box(0, 1, (self.action_space.outputs,))} if self.masked else {}
+        return with_applied(jax.tree.unflatten(*self.spaces[:2]), mask)
 
     @property
     def action_space(self) -> Any:
@@ -122,9 +142,17 @@ def _dtypes(space: Any) -> Tree:
     return space.dtype if parts is None else tuple(map(_dtypes, parts))
 
 
-def _layers(env: Any) -> list[Any]:
-    """Unlike `outside_in`, it stops before any simulator that the environment itself holds."""
-    return [env] if env is env.unwrapped else [env, *_layers(env.env)]
+def _shows_a_mask(env: Any) -> bool | None:
+    """Whether it has one apart from its observation. None if there is no place for one."""
+    from jaxrl_course.envs.host.simulator import mask_of
+
+    if hasattr(env.action_space, "low") or ACTION_MASK in getattr(
+        env.observation_space, "spaces", ()
+    ):
+        return None
+    with contextlib.suppress(Exception, SystemExit):  # Training meets it again, and names it.
+        return mask_of(env, env.reset(seed=0)[1]) is not None
+    return env.has_wrapper_attr("action_masks")
 
 
 def _arguments(layer: Any) -> dict[str, Any]:

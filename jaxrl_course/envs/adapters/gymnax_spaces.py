@@ -1,6 +1,5 @@
 """The spaces of gymnax and Gymnasium, as ours."""
 
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,7 +9,7 @@ import numpy as np
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.types import Tree
 from jaxrl_course.envs.joint_spaces import MultiDiscrete, as_action_space
-from jaxrl_course.envs.spaces import Box, Discrete
+from jaxrl_course.envs.spaces import Box, Discrete, WholeBox
 
 
 def spaces_of(env: Any, params: Any) -> tuple[Any, ...]:
@@ -24,22 +23,25 @@ def spaces_of(env: Any, params: Any) -> tuple[Any, ...]:
 
 def convert_spaces(observations: Any, actions: Any) -> tuple[Any, ...]:
     """In hashable form: the observations' structure, their spaces, and the actions' space."""
-    _check_actions(actions)
     leaves, structure = jax.tree.flatten(_convert(observations))
-    return structure, tuple(leaves), as_action_space(_convert(actions))
+    return structure, tuple(leaves), as_action_space(_convert_actions(actions))
 
 
-def _check_actions(actions: Any) -> None:
-    if isinstance(getattr(actions, "spaces", None), Mapping):
-        for part in actions.spaces.values():
-            _check_actions(part)
-    if _is_multi_binary(actions):
-        raise InputError(
-            f"The actions are {actions!r}. Declare MultiDiscrete([2, 2, ...]) instead."
-        )
-    if hasattr(actions, "low") and np.issubdtype(getattr(actions, "dtype", float), np.integer):
-        message = f"The actions {actions!r} are treated as continuous, and arrive as floats."
-        warnings.warn(message, stacklevel=1)
+def _convert_actions(space: Any) -> Tree:
+    if isinstance(getattr(space, "spaces", None), Mapping):
+        return {name: _convert_actions(part) for name, part in space.spaces.items()}
+    if _is_multi_binary(space):
+        return MultiDiscrete(tuple(np.full(space.shape, 2)))
+    if not isinstance(ours := _convert(space), Box):
+        return ours
+    if np.issubdtype(getattr(space, "dtype", float), np.integer):
+        return WholeBox(ours.low, ours.high)
+    if not isinstance(space.low, np.ndarray):
+        return ours
+    # A bound in 64 bits is rounded inwards, so that every action is inside it.
+    low = np.where(ours.low < space.low, np.nextafter(ours.low, ours.high), ours.low)
+    high = np.where(ours.high > space.high, np.nextafter(ours.high, low), ours.high)
+    return Box(low, np.maximum(low, high))
 
 
 def _is_multi_binary(space: Any) -> bool:

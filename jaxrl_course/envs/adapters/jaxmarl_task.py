@@ -1,7 +1,6 @@
 """JaxMARL's environments as tasks. Its dictionaries become an axis, and `done` loses the limit."""
 
 import functools
-import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Self
 
@@ -14,10 +13,10 @@ from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.settings import unknown
 from jaxrl_course.core.types import ACTION_MASK, Key, TimeStep, Tree
 from jaxrl_course.envs.adapters.library import (
-    NO_LIMIT,
     Held,
     LibraryTask,
     Picture,
+    copy_with,
     keywords,
     outside_in,
     raw,
@@ -75,8 +74,7 @@ class JaxMARLTask(LibraryTask, MultiAgentTask):
         if not isinstance(env, cls.need("jaxmarl.environments").MultiAgentEnv):
             raise InputError(f"{type(env).__name__} wraps an environment: pass that one instead.")
         overrun = _overrun(env)
-        limit = NO_LIMIT if overrun is None else env.max_steps + overrun
-        return cls(held=Held(env), max_steps_in_episode=limit)
+        return cls.of(env, None if overrun is None else env.max_steps + overrun)
 
     @property
     def agents(self) -> int:
@@ -150,14 +148,8 @@ def _overrun(env: Any) -> int | None:
 @functools.lru_cache(maxsize=32)
 def _with_limit(held: Held, steps: int) -> Any:
     """A copy whose episodes last `steps`. It is kept, since the library compiles for each copy."""
-    if (overrun := _overrun(held.env)) is None:
-        return held.env
-    layers = [object.__new__(type(layer)) for layer in outside_in(held.env)]
-    for layer, original in zip(layers, outside_in(held.env), strict=True):
-        vars(layer).update(vars(original), max_steps=steps - overrun)
-    for outer, inner in itertools.pairwise(layers):
-        outer._env = inner
-    return layers[0]
+    overrun = _overrun(held.env)
+    return held.env if overrun is None else copy_with(held.env, max_steps=steps - overrun)
 
 
 def _stacked(arrays: list[Array]) -> Array:

@@ -1,4 +1,4 @@
-"""Jumanji's environments as tasks. A last step terminates if its discount is 0."""
+"""Jumanji's environments as tasks. A discount of 0 terminates, unless the time limit caused it."""
 
 import dataclasses
 import math
@@ -15,10 +15,9 @@ from jaxtyping import Array
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.types import ACTION_MASK, Key, TimeStep, Tree
 from jaxrl_course.envs.adapters.library import (
-    NO_LIMIT,
-    Held,
     LibraryTask,
     Picture,
+    copy_with,
     keywords,
     outside_in,
     raw,
@@ -35,6 +34,7 @@ class JumanjiTask(LibraryTask):
     """
 
     library: ClassVar[str] = "jumanji"
+    _bytes_are_colours: ClassVar[bool] = False
 
     @classmethod
     def names(cls) -> Sequence[str]:
@@ -55,8 +55,7 @@ class JumanjiTask(LibraryTask):
         for layer in outside_in(env):
             if "AutoReset" in (name := type(layer).__name__) or name == "VmapWrapper":
                 raise InputError(f"The engine does the work of {name}: leave it out.")
-        limit = getattr(env, "time_limit", None) or NO_LIMIT
-        return cls(held=Held(env), max_steps_in_episode=limit)
+        return cls.of(env, getattr(env, "time_limit", None))
 
     @property
     def action_space(self) -> Space:
@@ -85,6 +84,14 @@ class JumanjiTask(LibraryTask):
         sizes = tuple(np.asarray(getattr(spec, "num_values", ())).ravel().tolist())
         return len(mask) > 1 and mask == sizes and not hasattr(self.env, "num_agents")
 
+    @property
+    def _envs(self) -> tuple[Any, Any]:
+        """The environment, with room for our time limit; and with room for one step more."""
+        if not (own := getattr(self.env, "time_limit", None)):
+            return self.env, self.env
+        limit = max(own, self.max_steps_in_episode)
+        return copy_with(self.env, time_limit=limit), copy_with(self.env, time_limit=limit + 1)
+
     @jax.jit
     def reset(self, key: Key) -> tuple[Tree, Tree]:
         state, step = self.env.reset(raw(key))
@@ -96,11 +103,17 @@ class JumanjiTask(LibraryTask):
         (inner, before), spec = state, self.env.action_spec
         if self._is_joint:
             action = jnp.stack(jnp.unravel_index(action, self._mask_shape))
-        inner, step = self.env.step(inner, jnp.asarray(action, spec.dtype).reshape(spec.shape))
+        given, env, later = (
+            (inner, jnp.asarray(action, spec.dtype).reshape(spec.shape)),
+            *self._envs,
+        )
+        inner, step = env.step(*given)
+        # Most of its tasks report their time limit as a termination, so ask one with a later limit.
+        unlimited = step if later is env else later.step(*given)[1]
         # Its extras say how things stand, and measures are summed. So report how each one moved.
         after = {name: jnp.asarray(step.extras[name], float) for name in before}
         moved = {name: after[name] - before[name] for name in before}
-        terminated = step.last() & jnp.all(step.discount == 0)
+        terminated = step.last() & unlimited.last() & jnp.all(unlimited.discount == 0)
         ends = terminated, step.last() & ~terminated
         obs = _observation(step.observation)
         return (inner, after), TimeStep(obs, jnp.sum(step.reward), *ends, moved)

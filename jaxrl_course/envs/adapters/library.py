@@ -16,12 +16,12 @@ from jaxtyping import Array, UInt8, UInt32
 
 from jaxrl_course.core.errors import InputError, one_line
 from jaxrl_course.core.imports import how_to_install
+from jaxrl_course.core.limits import PADDED_STEPS
 from jaxrl_course.core.settings import setting, unknown
 from jaxrl_course.core.types import Key, Tree
 from jaxrl_course.envs.task import Task
 
 LIMIT = "max_steps_in_episode"
-NO_LIMIT = 10_000  # The engine needs a time limit even where a library sets none.
 Options = tuple[tuple[str, Any], ...]
 Picture = UInt8[np.ndarray, "height width 3"]
 
@@ -45,6 +45,7 @@ class LibraryTask(Task):
     held: Held = setting(static=True)
     id: str | None = None  # None for a user's own object
     options: Options = setting((), static=True)  # those that differ from the library's defaults
+    limited: bool = True  # If not, `max_steps_in_episode` cuts nothing, and only sizes padding.
 
     library: ClassVar[str]  # the prefix of its ids, and the name of its package and our extra
 
@@ -67,6 +68,12 @@ class LibraryTask(Task):
     def adapt(cls, env: Any) -> Self:
         """The task for an environment, with the library's time limit."""
         raise NotImplementedError
+
+    @classmethod
+    def of(cls, env: Any, limit: int | None, **fields: Any) -> Self:
+        """`limit` is None where the library sets no time limit."""
+        steps = limit or PADDED_STEPS
+        return cls(held=Held(env), max_steps_in_episode=steps, limited=bool(limit), **fields)
 
     def pictures(self, states: Sequence[Tree]) -> list[Picture]:
         """An episode's states, as the library draws them."""
@@ -112,6 +119,10 @@ class LibraryTask(Task):
         return self.id or type(getattr(self.env, "unwrapped", self.env)).__name__
 
     @property
+    def _has_time_limit(self) -> bool:
+        return self.limited
+
+    @property
     def observation_space(self) -> Tree:
         return jax.tree.map(lambda space: space, _observation_space(self))  # a copy
 
@@ -125,10 +136,11 @@ class LibraryTask(Task):
 
     def _replace(self, changes: Mapping[str, Any]) -> Self:
         if self.id is None or changes.keys() <= {*self._own_settings()}:
-            return super()._replace(changes)
+            return super()._replace({**changes, "limited": self.limited or LIMIT in changes})
         name, chosen = self.id.partition("/")[2], self.chosen
         limit = chosen.pop(LIMIT)  # The library's own may follow from another option.
-        if limit != self.from_id(name, chosen).max_steps_in_episode:
+        usual = self.from_id(name, chosen)
+        if (limit, self.limited) != (usual.max_steps_in_episode, usual.limited):
             chosen[LIMIT] = limit
         return self.from_id(name, chosen | dict(changes))
 
@@ -159,6 +171,16 @@ def outside_in(env: Any) -> list[Any]:
     """The wrappers, and then the environment itself."""
     inner = vars(env).get("env", vars(env).get("_env"))
     return [env] if inner is None else [env, *outside_in(inner)]
+
+
+def copy_with(env: Any, **attributes: Any) -> Any:
+    """A copy of an environment and its wrappers, each with these attributes."""
+    inner = None
+    for layer in reversed(outside_in(env)):
+        wraps = {name: inner for name in ("env", "_env") if inner and name in vars(layer)}
+        inner = object.__new__(type(layer))  # copy.copy would recurse in a wrapper's __getattr__.
+        vars(inner).update(vars(layer), **attributes, **wraps)
+    return inner
 
 
 def hashable(name: str, value: Any) -> Any:

@@ -17,6 +17,7 @@ from jaxrl_course.envs.spaces import Box, Discrete
 
 class NavixTask(LibraryTask):
     library: ClassVar[str] = "navix"
+    _bytes_are_colours: ClassVar[bool] = False
 
     @classmethod
     def names(cls) -> Sequence[str]:

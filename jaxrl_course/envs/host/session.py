@@ -2,12 +2,12 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from jaxrl_course.core.errors import InputError, SimulatorError
+from jaxrl_course.core.errors import InputError, SimulatorError, UnfitSimulator
 from jaxrl_course.core.types import Tree
 
 BY_HAND = 0  # the session of a user's own calls of `reset` and `step`
@@ -20,7 +20,7 @@ class Recipe(NamedTuple):
     make: Callable[[], Any]
     lanes: int
     once: bool  # whether each lane plays one episode, and then rests
-    measures: Sequence[str]
+    options: tuple[Any, ...]  # the fields of `simulator.Options`
 
 
 class Session:
@@ -79,11 +79,15 @@ class Session:
 
     def check(self) -> None:
         """Raise what went wrong, if anything has."""
+        from jaxrl_course.envs.host.simulator import Misfit
+
+        if isinstance(self.error, Misfit | InputError):
+            raise UnfitSimulator(f"Task {self.name}: {self.error}.")
         if isinstance(self.error, SimulatorError):
             error = SimulatorError(f"{self.name} failed: {self.error}.")
             vars(error).update(vars(self.error))  # A note holds the worker's traceback.
             raise error
-        if isinstance(self.error, Exception):
+        if isinstance(self.error, Exception | SystemExit):
             reason = f"the environment raised {type(self.error).__name__}: {self.error}"
             raise SimulatorError(f"{self.name} failed: {reason}.") from self.error
         if self.error:

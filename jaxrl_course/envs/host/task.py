@@ -12,11 +12,12 @@ from jaxtyping import Array, Bool, Int
 
 from jaxrl_course.backends.host_call import call_host
 from jaxrl_course.core.errors import InputError
+from jaxrl_course.core.limits import WORKERS, within
 from jaxrl_course.core.settings import NAMES, NON_NEGATIVE, setting
 from jaxrl_course.core.trees import take
-from jaxrl_course.core.types import Key, TimeStep, Tree
+from jaxrl_course.core.types import ACTION_MASK, UNSHAPED_REWARD, Key, TimeStep, Tree, with_applied
 from jaxrl_course.envs.host.session import BY_HAND, Recipe, Session
-from jaxrl_course.envs.task import Task
+from jaxrl_course.envs.task import NEVER_ENDS, Task, actions_of
 
 # Entries of a step's `info`, in worker-microseconds: stepping, and stepping or waiting.
 BUSY, CAPACITY = "worker_busy", "worker_capacity"
@@ -37,7 +38,13 @@ class HostState(NamedTuple):
 class HostTask(Task):
     workers: int = setting(0, "Processes that share the lanes; 0 is this one.", NON_NEGATIVE)
     measures: tuple[str, ...] = setting((), "Entries of info to sum over each episode.", NAMES)
+    use_action_mask: bool = setting(True, "Obey a mask in info, or from action_masks().")
+    shows_a_mask: bool | None = None  # apart from its observation; None if it could not use one
+    normalized: bool = False  # by a wrapper, whose work the agent takes over
     session: Any = BY_HAND
+
+    def validate(self) -> None:
+        within("workers", self.workers, WORKERS, NON_NEGATIVE)
 
     @property
     def make(self) -> Callable[[], Any]:
@@ -46,8 +53,22 @@ class HostTask(Task):
 
     @property
     def obs_shapes(self) -> Tree:
-        """Of one observation."""
+        """Of one observation, without a mask that comes apart from it."""
         raise NotImplementedError
+
+    @property
+    def masked(self) -> bool:
+        return bool(self.use_action_mask and self.shows_a_mask)
+
+    @property
+    def _arrays(self) -> list[Any]:
+        """The shapes of an observation as a simulator gives it."""
+        mask = jax.ShapeDtypeStruct((actions_of(self).outputs,), bool)
+        return jax.tree.leaves(self.obs_shapes) + [mask] * self.masked
+
+    def _observation(self, arrays: list[Array]) -> Tree:
+        seen = jax.tree.structure(self.obs_shapes).unflatten(arrays[: len(arrays) - self.masked])
+        return with_applied(seen, {ACTION_MASK: arrays[-1]} if self.masked else {})
 
     def in_session(self, session: Session) -> Self:
         task = copy.copy(self)
@@ -56,35 +77,44 @@ class HostTask(Task):
 
     def reset_lanes(self, keys: Key, once: bool = False) -> tuple[HostState, Tree]:
         """With `once`, each lane rests after its episode."""
-        recipe, workers = Recipe(self.make, len(keys), once, self.measures), self.workers
+        ignored = not self.use_action_mask or self.shows_a_mask is None
+        mask_size = None if ignored else actions_of(self).outputs * self.masked
+        options = self.measures, mask_size, self.normalized, self.max_steps_in_episode
+        recipe, workers = Recipe(self.make, len(keys), once, options), self.workers
 
         def begin(session: Session, keys: np.ndarray) -> Tree:
             return np.zeros(len(keys)), session.begin(recipe, workers, keys)
 
-        shapes = jax.ShapeDtypeStruct((), jnp.int32), self.obs_shapes
-        turn, obs = self._call(begin, shapes, jax.random.key_data(keys))
+        shapes = jax.ShapeDtypeStruct((), jnp.int32), self._arrays
+        turn, arrays = self._call(begin, shapes, jax.random.key_data(keys))
+        obs = self._observation(arrays)
         return HostState(turn, obs), obs
 
     def step_lanes(
         self, state: HostState, action: Tree, at_limit: Bool[Array, "B"]
     ) -> tuple[HostState, TimeStep]:
         """A lane whose episode ends, or that is `at_limit`, begins its next in the same call."""
-        timed = (BUSY, CAPACITY) if self.workers else ()
+        names = UNSHAPED_REWARD, *self.measures, *((BUSY, CAPACITY) if self.workers else ())
+        timed, limited = bool(self.workers), self._has_time_limit
 
         def step(session: Session, turn: np.ndarray, action: Tree, at_limit: np.ndarray) -> Tree:
-            obs, following, reward, terminated, truncated, info = session.lanes.step(
-                action, at_limit
-            )
-            for name, seconds in zip(timed, ("busy", "capacity"), strict=False):
-                info[name] = np.full(len(turn), getattr(session.lanes, seconds, 0) * 1e6)
-            return turn, following, TimeStep(obs, reward, ~terminated, truncated, info)
+            each = [take(action, i) for i in range(len(turn))] if type(action) is dict else action
+            obs, following, numbers = session.lanes.step(each, at_limit)
+            if not limited and at_limit.any():
+                raise InputError(NEVER_ENDS)
+            if timed:
+                seconds = [getattr(session.lanes, x, 0) for x in ("busy", "capacity")]
+                numbers = np.hstack([numbers, np.tile(seconds, (len(turn), 1)) * 1e6])
+            numbers[:, 0] = 1 - numbers[:, 0]  # so that the zeros after a failure end every episode
+            return turn, following, obs, numbers
 
-        count, number, flag = (jax.ShapeDtypeStruct((), x) for x in (jnp.int32, jnp.float32, bool))
-        info = dict.fromkeys((*self.measures, *timed), number)
-        shapes = count, self.obs_shapes, TimeStep(self.obs_shapes, number, flag, flag, info)
-        turn, following, seen = self._call(step, shapes, state.turn, action, at_limit)
-        # `terminated` comes inverted, so that the zeros after a failure end every episode.
-        return HostState(turn, following), seen._replace(terminated=~seen.terminated)
+        count, row = jax.ShapeDtypeStruct((), jnp.int32), (3 + len(names),)
+        shapes = count, self._arrays, self._arrays, jax.ShapeDtypeStruct(row, jnp.float32)
+        turn, following, obs, numbers = self._call(step, shapes, state.turn, action, at_limit)
+        goes_on, truncated, reward, *info = numbers.T
+        ends, info = (goes_on == 0, truncated != 0), dict(zip(names, info, strict=True))
+        seen = TimeStep(self._observation(obs), reward, *ends, info)
+        return HostState(turn, self._observation(following)), seen
 
     def _call(self, work: Callable[..., Tree], shapes: Tree, *arguments: Tree) -> Tree:
         """`work(session, *arguments)` on the host. `shapes` are those of one lane's results."""

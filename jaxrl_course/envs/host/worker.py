@@ -1,13 +1,15 @@
-"""Some lanes as one Gymnasium vector environment, in this process or in a worker.
+"""Some lanes' simulators, stepped in turn in this process or in a worker.
 
-A worker runs this file as a script. It imports nothing of ours, and so starts without JAX.
+A worker loads this file and simulator.py alone, and so starts without JAX. Gymnasium's own vector
+environments would cast every lane's `info` to the first one's types, and fail on what is ragged.
 """
 
-import copy
+import contextlib
 import os
 import pickle
 import signal
 import sys
+import threading
 import time
 import traceback
 from collections.abc import Callable, Sequence
@@ -16,59 +18,68 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-
-class OneEpisode(gymnasium.Wrapper):
-    """Rests after its episode, at no cost, until it is given another seed."""
-
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict]:
-        self.resting = seed is None
-        if not self.resting:
-            self.obs = self.env.reset(seed=seed)[0]
-        return self.obs, {}
-
-    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict]:
-        if self.resting:
-            return self.obs, 0.0, False, False, {}
-        self.obs, *rest = self.env.step(action)
-        return self.obs, *rest  # pyright: ignore[reportReturnType]
+if __package__:
+    from jaxrl_course.envs.host import simulator
+else:
+    simulator: Any = __import__("simulator")
 
 
 class Share:
-    """Each method returns arrays over its lanes."""
+    """Each method returns arrays over its lanes. With `once`, a lane rests after its episode."""
 
-    def __init__(
-        self, make: Callable[[], Any], lanes: int, once: bool, measures: Sequence[str]
-    ) -> None:
-        each = (lambda: OneEpisode(make())) if once else make
-        # By default a lane would spend the step after an episode's last on its reset.
-        by_hand = gymnasium.vector.AutoresetMode.DISABLED
-        self.envs = gymnasium.vector.SyncVectorEnv([each] * lanes, False, autoreset_mode=by_hand)
-        self.measures = measures
+    def __init__(self, make: Callable[[], Any], lanes: int, once: bool, options: Any) -> None:
+        self.once, chosen = once, simulator.Options(*options)
+        with contextlib.ExitStack() as closing:
+            self.lanes = [simulator.Simulator(make, chosen, closing) for _ in range(lanes)]
+            self.close = closing.pop_all().close
+        self.idle = [0.0] * (4 + len(chosen.measures))
 
-    def reset(self, seeds: np.ndarray) -> Any:
-        return self.envs.reset(seed=seeds.tolist())[0]
+    def reset(self, seeds: np.ndarray) -> list[np.ndarray]:
+        self.resting = np.zeros(len(self.lanes), bool)
+        return _stacked([x.reset(seed) for x, seed in zip(self.lanes, seeds.tolist(), strict=True)])
 
-    def step(self, actions: Any, at_limit: np.ndarray) -> tuple[Any, ...]:
-        """The step's own observation, the one to act on next, and what else the step gave."""
-        obs, reward, terminated, truncated, info = self.envs.step(actions)
-        following, done = obs, terminated | truncated | at_limit
-        measures = {name: info.get(name, np.zeros(len(done))) for name in self.measures}
-        if done.any():
-            obs = copy.deepcopy(obs)
-            following = self.envs.reset(options={"reset_mask": done})[0]
-        return obs, following, reward, terminated, truncated, measures
+    def step(self, actions: Sequence[Any], at_limit: np.ndarray) -> tuple[Any, ...]:
+        """The step's own observation, the one to act on next, and the step's numbers."""
+        each = []
+        for i, lane in enumerate(self.lanes):
+            obs, numbers = (lane.obs, self.idle) if self.resting[i] else lane.step(actions[i])
+            done = numbers[0] or numbers[1] or at_limit[i]
+            self.resting[i] |= done and self.once
+            each.append((obs, lane.reset(None) if done and not self.once else obs, numbers))
+        obs, following, numbers = zip(*each, strict=True)
+        return _stacked(obs), _stacked(following), np.array(numbers, float)
 
     def render(self) -> Any:
-        env = self.envs.envs[0]
+        env = self.lanes[0].env
         return env.render() if env.render_mode == "rgb_array" else None
 
-    def close(self) -> None:
-        self.envs.close()
+
+def _stacked(each: Sequence[list[np.ndarray]]) -> list[np.ndarray]:
+    return [np.array(arrays) for arrays in zip(*each, strict=True)]
+
+
+def _open(path: list[str], specs: list[bytes], recipe: bytes) -> Share:
+    """`specs` are the ids that the trainer's script has registered."""
+    sys.path[:] = path
+    for spec in specs:
+        with contextlib.suppress(Exception):  # One that is needed fails by name, when it is made.
+            gymnasium.registry.setdefault((found := pickle.loads(spec)).id, found)
+    return Share(*pickle.loads(recipe))
+
+
+def _end_with(trainer: int) -> None:
+    """Even if a step never returns. A worker between steps has time to close its simulators."""
+    while os.getppid() == trainer:
+        time.sleep(0.5)
+    time.sleep(2)
+    os._exit(1)
 
 
 def serve() -> None:
     """Answer the process that started this one, until it closes the pipe or is gone."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The trainer hears Ctrl-C, and saves first.
+    for number in (signal.SIGINT, signal.SIGTERM):  # The trainer hears these too, and saves first.
+        signal.signal(number, lambda *_: None)
+    threading.Thread(target=_end_with, args=(os.getppid(),), daemon=True).start()
     requests, answers = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)  # An environment may print.
@@ -78,13 +89,12 @@ def serve() -> None:
         began = time.perf_counter()
         try:
             if method == "open":
-                sys.path[:], recipe = arguments
-                share, result = Share(*pickle.loads(recipe)), None
+                share, result = _open(*arguments), None
             else:
                 result = getattr(share, method)(*arguments)
             answer = pickle.dumps((None, result, time.perf_counter() - began))
         except Exception as error:
-            fault = f"{type(error).__name__}: {error}", traceback.format_exc()
+            fault = type(error).__name__, str(error), traceback.format_exc()
             answer = pickle.dumps((fault, None, 0.0))
         answers.write(answer)
         answers.flush()

@@ -5,21 +5,24 @@ unsafe once JAX has started, or import the user's script again in every worker.
 """
 
 import contextlib
+import dataclasses
 import pickle
+import pkgutil
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import cloudpickle
+import gymnasium
 import jax
 import numpy as np
 
 from jaxrl_course.core.errors import SimulatorError
-from jaxrl_course.core.trees import take
 from jaxrl_course.core.types import Tree
 from jaxrl_course.envs.host import worker
+from jaxrl_course.envs.host.simulator import Misfit
 
 _SECONDS_TO_CLOSE = 5
 
@@ -28,17 +31,21 @@ class Workers:
     """A `Share` of all the lanes. `busy` and `capacity` are worker-seconds in the latest call."""
 
     def __init__(
-        self, count: int, make: Callable[[], Any], lanes: int, once: bool, measures: Sequence[str]
+        self, count: int, make: Callable[[], Any], lanes: int, once: bool, options: Sequence[Any]
     ) -> None:
         self.shares = np.array_split(np.arange(lanes), min(count, lanes))
-        recipes = [cloudpickle.dumps((make, len(x), once, measures)) for x in self.shares]
+        recipes = [cloudpickle.dumps((make, len(x), once, options)) for x in self.shares]
         self.processes: list[Any] = []
         self.busy = self.capacity = 0.0
         try:
             for _ in self.shares:
-                command, pipe = [sys.executable, "-P", worker.__file__], subprocess.PIPE
-                self.processes.append(subprocess.Popen(command, stdin=pipe, stdout=pipe))
-            self._ask("open", [(sys.path, recipe) for recipe in recipes])
+                # In a session of its own, it is spared the signals for the trainer's whole group.
+                command, pipe = [sys.executable, worker.__file__], subprocess.PIPE
+                self.processes.append(
+                    subprocess.Popen(command, stdin=pipe, stdout=pipe, start_new_session=True)
+                )
+            specs = list(_registered_here())
+            self._ask("open", [(sys.path, specs, recipe) for recipe in recipes])
         except BaseException:
             self.close()
             raise
@@ -46,11 +53,11 @@ class Workers:
     def reset(self, seeds: np.ndarray) -> Tree:
         return self._over_lanes("reset", seeds)
 
-    def step(self, actions: Tree, at_limit: np.ndarray) -> Tree:
+    def step(self, actions: Sequence[Tree], at_limit: np.ndarray) -> Tree:
         return self._over_lanes("step", actions, at_limit)
 
-    def _over_lanes(self, method: str, *arguments: Tree) -> Tree:
-        parts = self._ask(method, [take(arguments, share) for share in self.shares])
+    def _over_lanes(self, method: str, *arguments: Any) -> Tree:
+        parts = self._ask(method, [[x[i[0] : i[-1] + 1] for x in arguments] for i in self.shares])
         return jax.tree.map(lambda *x: np.concatenate(x), *parts)
 
     def _ask(self, method: str, arguments: Sequence[Tree]) -> list[Any]:
@@ -73,8 +80,12 @@ class Workers:
             how = f"was killed by signal {-status}" if status < 0 else f"had exit status {status}"
             raise SimulatorError(f"worker {number} died: it {how}") from None
         if fault:
-            error = SimulatorError(f"the environment in worker {number} raised {fault[0]}")
-            error.add_note(fault[1])
+            if fault[0] == Misfit.__name__:
+                raise Misfit(fault[1])
+            error = SimulatorError(
+                f"the environment in worker {number} raised {fault[0]}: {fault[1]}"
+            )
+            error.add_note(fault[2])
             raise error
         return result, seconds
 
@@ -90,3 +101,13 @@ class Workers:
             process.kill()
             process.wait()
             process.stdout.close()
+
+
+def _registered_here() -> Iterator[bytes]:
+    """The ids that a new process may lack. A class in the script itself is sent whole."""
+    for spec in gymnasium.registry.values():
+        if not (entry := str(spec.entry_point)).startswith("gymnasium."):
+            with contextlib.suppress(Exception):  # One that is needed fails by name in the worker.
+                if entry.startswith("__main__:"):
+                    spec = dataclasses.replace(spec, entry_point=pkgutil.resolve_name(entry))
+                yield cloudpickle.dumps(spec)
