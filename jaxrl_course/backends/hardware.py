@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import psutil
 
-from jaxrl_course.backends import container
+from jaxrl_course.backends import container, startup
 from jaxrl_course.backends.cpu import library
 from jaxrl_course.core.errors import InputError
 
@@ -116,6 +116,8 @@ def describe_devices() -> str:
     hardware = Hardware.current()
     note = "" if hardware.kernel is None else f", {library.describe(hardware.kernel)}"
     note += ", as an accelerator" if hardware.waits_for_host and not kind else ""
+    if not (kind or startup.devices_were_chosen()) and count < startup.cpu_cores():
+        note += "; to use every core, import jaxrl_course before JAX starts"
     return f"{device.platform} ({count}{kind} device{'s' * (count > 1)}{note})"
 
 

@@ -18,11 +18,14 @@ def cpu_cores() -> int:
 
 def use_every_core() -> None:
     """Ask for one CPU device a core, unless the user chose a count or JAX is running."""
+    if not devices_were_chosen():
+        with contextlib.suppress(RuntimeError):  # Already running: one device is slower, not wrong.
+            jax.config.update("jax_num_cpu_devices", cpu_cores())
+
+
+def devices_were_chosen() -> bool:
     chosen = jax.config.values["jax_num_cpu_devices"] != -1
-    if chosen or "xla_force_host_platform_device_count" in os.environ.get("XLA_FLAGS", ""):
-        return
-    with contextlib.suppress(RuntimeError):  # Already running: one device is slower, not wrong.
-        jax.config.update("jax_num_cpu_devices", cpu_cores())
+    return chosen or "xla_force_host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
 
 
 def use_compilation_cache() -> None:

@@ -18,13 +18,16 @@ EPISODE_STEPS = 1_000_000  # of a whole episode, where no time limit was set
 PADDED_STEPS = 10_000  # the same, for methods that pad every episode to one length
 WORKERS = 1_024
 NESTING = 100  # levels of JSON
+_BYTES = {RUNS: 2048, SETTINGS: 2048, EPISODES: 256}  # that each takes at least
 
 
 def within(name: str, value: Any, most: int, rule: Rule = POSITIVE) -> int:
     """`value` as a whole number, or an error that names the setting and its limit."""
     value = checked(name, value, "int", rule)
     if value > most:
-        raise InputError(f"{name} is {value:,}, and the limit is {most:,}.")
+        size = value * _BYTES.get(most, 0) // 2**30
+        memory = f" That many need over {size:,} GiB of memory. Lower {name}." if size else ""
+        raise InputError(f"{name} is {value:,}, and the limit is {most:,}.{memory}")
     return value
 
 

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import flax.linen as nn
@@ -23,17 +23,25 @@ def _signature(function: Any) -> inspect.Signature:
     return inspect.signature(bound)
 
 
+def _variables(module: Any) -> dict[str, Any]:
+    parts = ((path, x) for path, x in nnx.iter_graph(module) if isinstance(x, nnx.Variable))
+    return {"-".join(map(str, path)): x for path, x in parts if x.get_value() is not None}
+
+
 class Source:
     """Makes fresh copies of the module: from a function of `rngs`, or from one given module."""
 
-    def __init__(self, given: Any) -> None:
+    def __init__(self, given: Any, frozen: Mapping[str, Any] | None = None) -> None:
+        self.frozen = frozen  # from a policy file: values for the variables that are not learned
         self.__name__ = getattr(given, "__name__", type(given).__name__)
         self.fixed = isinstance(given, nnx.Module)
         self.given = nnx.clone(given) if self.fixed else given  # Later edits must not reach it.
         self.arguments = {} if self.fixed else _signature(given).parameters
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Source) and self.given is other.given
+        return (
+            isinstance(other, Source) and self.given is other.given and self.frozen is other.frozen
+        )
 
     def __hash__(self) -> int:
         return id(self.given)
@@ -57,6 +65,12 @@ class Source:
             raise InputError("A network with a carry must be made from rngs alone, without obs.")
         return nnx.clone(module)
 
+    def not_learned(self, obs: Tree) -> dict[str, Any]:
+        """The values of the variables that are no parameters, by path."""
+        parts = _variables(self.make(jax.random.key(0), obs)).items()
+        kept = {k: x.get_value() for k, x in parts if not isinstance(x, nnx.Param | nnx.RngState)}
+        return dict(self.frozen or kept)
+
     @functools.cached_property
     def carry(self) -> Tree:
         if "obs" in self.arguments:
@@ -79,13 +93,17 @@ class FromNnx(nn.Module):
         # After the first call the fresh weights are all replaced, so they are compiled away.
         first = self.is_initializing()
         module = self.nnx_source.make(self.make_rng("params") if first else jax.random.key(0), obs)
-        parts = dict(nnx.iter_graph(module))
-        if first:
-            self._inspect(list(parts.values()))
-        for path, part in parts.items():
-            if isinstance(part, nnx.Param) and part.get_value() is not None:
-                fresh = part.get_value()
-                part.set_value(self.param("-".join(map(str, path)), lambda _, x=fresh: x))
+        for path, part in _variables(module).items():
+            if isinstance(part, nnx.BatchStat):
+                raise InputError(user_modules.NO_BATCH_NORM)
+            if isinstance(part, nnx.Param):
+                part.set_value(self.param(path, lambda _, x=part.get_value(): x))  # noqa: B008
+            elif self.nnx_source.frozen and not isinstance(part, nnx.RngState):
+                part.set_value(self.nnx_source.frozen[path])
+        for _, part in nnx.iter_graph(module) if user_modules.as_in_training.value else ():
+            drops = part.rate if isinstance(part, nnx.Dropout) else getattr(part, "dropout_rate", 0)
+            if drops and not getattr(part, "deterministic", False):
+                raise InputError(user_modules.NO_RANDOMNESS)
         module.eval()
         before = jax.tree.leaves(nnx.state(module))
         result = user_modules.call(module, obs, carry)
@@ -96,16 +114,3 @@ class FromNnx(nn.Module):
                 "draws random numbers, and keep any memory in a carry."
             )
         return result
-
-    @nn.nowrap
-    def _inspect(self, parts: list[Any]) -> None:
-        if any(isinstance(part, nnx.BatchStat) for part in parts):
-            raise InputError(user_modules.NO_BATCH_NORM)
-        if any(isinstance(part, nnx.Dropout) and part.rate for part in parts):
-            warnings.warn(user_modules.DROPOUT_IS_OFF, stacklevel=1)
-        if self.nnx_source.fixed:
-            warnings.warn(
-                "Every seed, actor and critic starts from the weights of this one NNX module. For "
-                f"independent ones, pass network=lambda rngs: {self.nnx_source}(..., rngs=rngs).",
-                stacklevel=1,
-            )

@@ -1,12 +1,12 @@
 """Calling a user's Flax module as the torso, or saying what it must change."""
 
 import inspect
-import warnings
 from collections.abc import Callable
 from typing import Any
 
 import flax.errors
 import flax.linen as nn
+import jax
 
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.types import Tree
@@ -14,13 +14,10 @@ from jaxrl_course.core.types import Tree
 # The usual names of the argument that switches a module's mode, with its value for evaluation.
 _EVALUATION = {"train": False, "training": False, "is_training": False, "deterministic": True}
 
-DROPOUT_IS_OFF = (
-    "The dropout in network stays off: an agent acts and learns with one and the same function. "
-    "Remove the Dropout layers to silence this."
-)
+as_in_training: Any = jax.make_user_context(False)  # only to find out whether it has dropout
 NO_RANDOMNESS = (
-    "network may not draw random numbers as it runs. Give each Dropout or attention layer "
-    "deterministic=True, or remove it, and take no rng argument."
+    "network may not draw random numbers as it runs, since an agent acts and learns with one "
+    "function. Remove its dropout or fix it at deterministic=True, and take no rng argument."
 )
 NO_BATCH_NORM = "network may hold only parameters. Replace BatchNorm with LayerNorm."
 
@@ -39,7 +36,9 @@ def as_linen(network: Any) -> Any:
 def call(module: Any, obs: Tree, carry: Tree) -> tuple[Any, Tree]:
     """`module(obs)` or `module(obs, carry)`, whichever it takes, in its evaluation mode."""
     _, *others = inspect.signature(module.__call__).parameters.values()
-    mode = {x.name: _EVALUATION[x.name] for x in others if x.name in _EVALUATION}
+    mode = {
+        x.name: _EVALUATION[x.name] ^ as_in_training.value for x in others if x.name in _EVALUATION
+    }
     others = [x for x in others if x.name not in mode and x.kind != x.VAR_KEYWORD]
     needed = [x.name for x in others if x.default is x.empty]
     if any(name in ("rng", "rngs", "key") for name in needed):
@@ -74,11 +73,9 @@ def call_linen(module: nn.Module, obs: Tree, carry: Tree) -> tuple[Any, Tree]:
 
 
 def _inspect_layer(method: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
-    layer = context.module
-    if isinstance(layer, nn.BatchNorm):
+    if isinstance(context.module, nn.BatchNorm):
         raise InputError(NO_BATCH_NORM)
-    if isinstance(layer, nn.Dropout) and layer.rate and context.method_name == "__call__":
-        if not any((layer.deterministic, kwargs.get("deterministic"), *args[1:2])):
-            raise InputError(NO_RANDOMNESS)
-        warnings.warn(DROPOUT_IS_OFF, stacklevel=1)
+    unsaid = getattr(context.module, "deterministic", False) is None and not (kwargs or args[1:])
+    if unsaid and isinstance(context.module, nn.Dropout) and context.method_name == "__call__":
+        raise InputError(NO_RANDOMNESS)
     return method(*args, **kwargs)

@@ -3,8 +3,8 @@
 import json
 import logging
 import os
-from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -25,7 +25,7 @@ BATCH = "batch"
 
 
 def export(policy: Policy, path: str | os.PathLike[str]) -> None:
-    path = Path(path).expanduser()
+    path = files.local_path(path)
     if path.exists() and path.suffix.lower() != ".onnx":
         raise InputError(f"{path} exists and is not an .onnx file, so it is not replaced.")
     if isinstance(policy.network, Planner):
@@ -36,12 +36,15 @@ def export(policy: Policy, path: str | os.PathLike[str]) -> None:
         logging.getLogger(noisy).setLevel(logging.ERROR)
     given = _inputs(policy)
     shapes, structure = jax.tree.flatten(given)
+    # jax2onnx 0.13 replaces this layer of NNX's attention by one that lacks an argument.
+    layer = import_extra("flax.nnx", "onnx", "Exporting a policy").LinearGeneral
+    as_in_flax = mock.patch.object(layer, "__call__", layer.__call__)
 
     def act(*arrays: Any) -> dict[str, Tree]:
         named = structure.unflatten(arrays)
         applied = {k: named[k] for k in (ACTION_MASK, REFERENCE_LOGITS) if k in named}
         obs = with_applied(named["obs"], applied)
-        with for_export(), jax.disable_jit():  # jax2onnx 0.13 cannot read JAX 0.11's inner `jit`.
+        with for_export(), as_in_flax, jax.disable_jit():  # It cannot read JAX 0.11's inner `jit`.
             action, carry = policy._step(obs, named["carry"], None)
         return {"action": action, "next_carry": carry}
 
@@ -54,7 +57,7 @@ def export(policy: Policy, path: str | os.PathLike[str]) -> None:
             input_names=_names(given),
             output_names=_names(results),
         )
-    except (NotImplementedError, InconclusiveDimensionOperation) as error:
+    except (NotImplementedError, TypeError, InconclusiveDimensionOperation) as error:
         raise InputError(
             f"This policy's network has no form in ONNX for a batch of any size. {one_line(error)}"
         ) from error

@@ -19,6 +19,7 @@ from jaxrl_course.core.errors import InputError
 from jaxrl_course.envs.joint_spaces import Dictionary, MultiDiscrete
 from jaxrl_course.envs.spaces import Box, Discrete, Grid, WholeBox
 from jaxrl_course.experiment.describe import describe, differences
+from jaxrl_course.experiment.fingerprint import without_code
 from jaxrl_course.networks.inputs import Inputs
 from jaxrl_course.networks.modules import Model, Torso
 from jaxrl_course.networks.network import Neural
@@ -84,7 +85,7 @@ def take_apart(value: Any, path: str, arrays: Arrays) -> Any:
     if type(value) in _NAMES:
         return {"kind": _NAMES[type(value)], "fields": each(_fields(value))}
     if isinstance(value, nn.Module):
-        return {_OWN: describe(value, {})}
+        return {_OWN: without_code(describe(value, {}))}
     if isinstance(value, Mapping) and all(isinstance(name, str) for name in value):
         return {"items": each(value)}
     if isinstance(value, tuple | list):

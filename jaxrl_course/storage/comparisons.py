@@ -12,12 +12,17 @@ from jaxtyping import Float
 from jaxrl_course.core.errors import InputError
 
 _COLUMN = re.compile(r"(chosen|rejected)_(.+)")
+_PROMPTS = ("prompt_id", "prompt", "question_id", "question")
 
 
-class Comparisons(NamedTuple):
+class _Sides(NamedTuple):
     chosen: Float[np.ndarray, "N features"]
     rejected: Float[np.ndarray, "N features"]
     features: list[str]
+
+
+class Comparisons(_Sides):
+    prompts: np.ndarray | None = None  # each row's, if the table has them
 
 
 def read_comparisons(path: str | os.PathLike[str], sheet: str | None = None) -> Comparisons:
@@ -38,12 +43,14 @@ def read_comparisons(path: str | os.PathLike[str], sheet: str | None = None) -> 
     if not features:
         raise InputError(f"{table.source} has no features that are numbers, only text: {text}.")
     names = [f"{side}_{feature}" for side in ("chosen", "rejected") for feature in features]
+    table = table.without_totals(names)
     values = table.numbers(names, truth=True)
-    table.check_totals(values)
     if text:
         warnings.warn(f"{table.source}: columns of text are left out: {text}.", stacklevel=2)
-    chosen, rejected = np.split(values, 2, axis=1)
-    return Comparisons(chosen, rejected, features)
+    found = Comparisons(*np.split(values, 2, axis=1), features)  # pyright: ignore
+    for name in [x for x in _PROMPTS if x in table.columns][:1]:
+        found.prompts = table.cells[name].to_numpy()
+    return found
 
 
 def sample_file() -> Path:

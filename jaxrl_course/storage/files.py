@@ -8,17 +8,18 @@ from typing import Any, BinaryIO
 
 from jaxrl_course.core.errors import InputError
 
-_ADDRESS = re.compile(r"[a-z][a-z0-9+.-]+:/", re.IGNORECASE)  # One letter is a Windows drive.
+_ADDRESS = re.compile(r"[a-z][a-z0-9+.-]+:[/:]", re.IGNORECASE)  # One letter is a Windows drive.
 
 
-def local_folder(path: str | os.PathLike[str]) -> Path:
+def local_path(path: str | os.PathLike[str]) -> Path:
+    """Every path that a user gives passes through here."""
     text = os.fspath(path)
     if not text.strip():
-        raise InputError("The run folder's path is empty. For the current folder, write a dot.")
+        raise InputError("The path is empty. For the current folder, write a dot.")
     if _ADDRESS.match(text):
         raise InputError(
-            f"{text} is an address, and a run folder must be on a file system. "
-            "Mount the storage, or write locally and copy the folder."
+            f"{text} is an address, and only paths on a file system work. "
+            "Mount the storage, or copy the files."
         )
     return Path(path).expanduser()
 
@@ -49,7 +50,11 @@ def _inert(cell: Any) -> Any:
 
 def check_version(path: str | os.PathLike[str], version: int, newest: int) -> None:
     if not 1 <= version <= newest:
-        raise InputError(
-            f"{path} has format version {version}, and this jaxrl-course reads up to version "
-            f"{newest}. Upgrade jaxrl-course to open it."
-        )
+        raise too_new(path, version, newest)
+
+
+def too_new(path: str | os.PathLike[str], version: int, newest: int) -> InputError:
+    return InputError(
+        f"{path} has format version {version}, and this jaxrl-course reads up to version "
+        f"{newest}. Upgrade jaxrl-course to open it."
+    )

@@ -15,6 +15,7 @@ import jax
 import numpy as np
 
 from jaxrl_course.core.errors import InputError
+from jaxrl_course.core.limits import from_json
 from jaxrl_course.storage import checkpoint, files, migrations, npz
 from jaxrl_course.storage.checkpoint import Arrays
 from jaxrl_course.storage.provenance import git_commit, versions
@@ -39,8 +40,8 @@ _SINCE_VERSION_2 = {"evaluations": 0, "start_from": None, "earlier": []}
 class Folder:
     """One experiment on disk. With several hosts all read it, and only the first writes."""
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = files.local_folder(path)
+    def __init__(self, path: str | os.PathLike[str], in_a_study: bool = False) -> None:
+        self.path, self.in_a_study = files.local_path(path), in_a_study
         self.manifest: dict[str, Any] = {}
         self.writes = jax.process_index() == 0
         self.restored: dict[int, int] = {}  # each wave's iteration, as last read
@@ -62,7 +63,7 @@ class Folder:
                 )
             raise InputError(f"{self.path} is not a run folder: it has no {MANIFEST}.")
         try:
-            manifest = json.loads(file.read_bytes())
+            manifest = from_json(file.read_bytes())
             version = int(manifest["format_version"])
         except (ValueError, KeyError, TypeError) as error:
             raise InputError(f"{file} is damaged, or is not a run's manifest: {error}.") from error
@@ -70,6 +71,11 @@ class Folder:
         manifest |= {name: x for name, x in _SINCE_VERSION_2.items() if name not in manifest}
         if missing := [name for name in (*IDENTITY, "waves") if name not in manifest]:
             raise InputError(f"{file} is damaged: it has no {', '.join(missing)}.")
+        usual = {"status": "", "began_in_format": 0, "train_seconds": 0.0, "compile_seconds": 0.0}
+        usual |= {"duration_seconds": 0.0, "earlier": [], "seeds": [], "waves": [], "steps": 0}
+        for name, like in (usual | dict.fromkeys(("agent", "task"), usual)).items():
+            if type(manifest.get(name, like)) not in (type(like), int if like == 0 else None):
+                raise InputError(f"{file} is damaged: {name} is {manifest[name]!r:.40}.")
         self.manifest = migrations.upgrade_description(manifest)
         self.manifest.setdefault("began_in_format", version)
         self.manifest["format_version"] = migrations.FORMAT_VERSION

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import warnings
 from pathlib import Path
 
 import numpy as np
@@ -24,7 +23,9 @@ _ABOUT_AN_ACTION = re.compile(
 def read_logs(path: str | os.PathLike[str], sheet: str | None = None) -> Dataset:
     """A dataset from a table of steps, in any order."""
     needs = "episode, step, obs, action and reward columns"
-    table = read_sheet(path, _COLUMN.fullmatch, needs, sheet, labels=("episode",))
+    table = read_sheet(path, _COLUMN.fullmatch, needs, sheet, labels=("episode",)).without_totals(
+        ["reward"]
+    )
     obs_names, action_names = _vector(table, "obs") or ["obs"], _action_columns(table)
     next_names, discrete = [f"next_{x}" for x in obs_names], action_names == ["action"]
     names = [*obs_names, *next_names, *action_names, "reward", "step"]
@@ -70,6 +71,8 @@ def read_logs(path: str | os.PathLike[str], sheet: str | None = None) -> Dataset
     for name, flag in (("terminated", terminated), ("truncated", truncated)):
         table.check(name, ~flag | last[back], "is set, but the episode has a later step")
     ends = order[last]
+    source = {"file": Path(path).name, "episodes": len(ends), "observation_columns": obs_names}
+    source |= {} if discrete else {"action_columns": action_names}
     return Dataset(
         obs=obs[order].astype(np.float32),
         action=action[order] if discrete else action[order].astype(np.float32),
@@ -80,9 +83,7 @@ def read_logs(path: str | os.PathLike[str], sheet: str | None = None) -> Dataset
         length=np.bincount(episode).astype(np.int32),
         stop_reason=np.select([terminated[ends], truncated[ends]], [0, 1], 2).astype(np.int32),
         seconds=np.full(len(ends), np.nan, np.float32),
-        notes=json.dumps(
-            [{"file": Path(path).name, "episodes": len(ends), "observation_columns": obs_names}]
-        ),
+        notes=json.dumps([source]),
     )
 
 
@@ -106,8 +107,10 @@ def _action_columns(table: Sheet) -> list[str]:
             "Rename it; the probability of the action taken is behaviour_prob."
         )
     if len({name.removeprefix("action_").isdecimal() for name in parts}) > 1:
-        listed = ", ".join(parts)
-        warnings.warn(f"{table.source}: all of {listed} are parts of the action.", stacklevel=3)
+        raise InputError(
+            f"{table.source}: some of {', '.join(parts)} are numbered and some named. Name all "
+            "parts of the action in one way, and rename what is no part of it."
+        )
     return parts
 
 

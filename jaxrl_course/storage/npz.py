@@ -9,6 +9,7 @@ from typing import BinaryIO
 import numpy as np
 
 from jaxrl_course.core.errors import InputError
+from jaxrl_course.storage.files import local_path
 
 
 def write(file: BinaryIO, arrays: Mapping[str, np.ndarray]) -> None:
@@ -20,8 +21,10 @@ def write(file: BinaryIO, arrays: Mapping[str, np.ndarray]) -> None:
 
 def read(path: str | os.PathLike[str], what: str) -> dict[str, np.ndarray]:
     """`what` says what the file should be, for the message if it is not."""
-    with open(path, "rb") as file:
+    with local_path(path).open("rb") as file:
         try:
             return dict(np.lib.npyio.NpzFile(file, allow_pickle=False))
+        except MemoryError as error:
+            raise InputError(f"{path} unpacks to more than the free memory: {error}.") from None
         except (zipfile.BadZipFile, zlib.error, ValueError, EOFError, RuntimeError) as error:
             raise InputError(f"{path} is damaged, or is not {what}: {error}.") from error

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from jaxrl_course.core.errors import InputError
+from jaxrl_course.core.limits import from_json
 from jaxrl_course.storage import files, migrations
 from jaxrl_course.storage.folder import MANIFEST, Folder
 
@@ -46,7 +47,7 @@ class StudyFolder:
 
     def _read(self) -> dict[str, Any]:
         try:
-            record = json.loads(self.file.read_bytes())
+            record = from_json(self.file.read_bytes())
             version = int(record["format_version"])
         except (ValueError, KeyError, TypeError) as error:
             raise self.damaged(error) from error

@@ -53,8 +53,9 @@ def test_one_nnx_module_gives_the_weights_that_it_had_and_its_own_outputs():
     module = Net(rngs=nnx.Rngs(0))
     agent, right = rl.PPO(network=module), module(jnp.eye(20)[3])
     module.layer.kernel[...] *= 0
-    with pytest.warns(UserWarning, match=r"network=lambda rngs: Net\(\.\.\., rngs=rngs\)"):
-        state = jax.jit(agent.init)(Probes(), KEY)
+    with pytest.raises(ValueError, match=r"network=lambda rngs: Net\(\.\.\., rngs=rngs\)"):
+        rl.run(agent, Probes(), 1, seeds=2)
+    state = jax.jit(agent.init)(Probes(), KEY)
     output, _ = agent.policy(Probes(), state).outputs(jnp.array(3))
     np.testing.assert_allclose(
         output, right @ state.params["actor"]["Dense_0"]["kernel"], atol=1e-6
@@ -92,13 +93,39 @@ def linen(call):
         lambda rngs: nnx.Dropout(0.5, rngs=rngs),
     ],
 )
-def test_dropout_with_a_switch_stays_off_and_says_so(network):
-    with pytest.warns(UserWarning, match="dropout in network stays off"):
-        params = first_params(network)
+def test_dropout_with_a_switch_is_not_trained_and_is_off_in_a_stored_policy(network):
+    with pytest.raises(ValueError, match="Remove its dropout"):
+        rl.run(rl.PPO(network=network), Probes(), 1)
+    params = first_params(network)
     policy = rl.PPO(network=network).policy(Probes(), rl.State(params))
     np.testing.assert_allclose(
         policy.outputs(jnp.arange(20))[0], params["actor"]["Dense_0"]["kernel"]
     )
+
+
+class Attends(nnx.Module):
+    def __init__(self, rngs):
+        self.layer = nnx.MultiHeadAttention(1, 20, dropout_rate=0.1, decode=False, rngs=rngs)
+
+    def __call__(self, x):
+        return self.layer(x[:, None])[:, 0]
+
+
+def attends(self, x, train=False):
+    return nn.SelfAttention(1, dropout_rate=0.1)(x[:, None], deterministic=not train)[:, 0]
+
+
+@pytest.mark.parametrize(
+    "network",
+    [
+        Attends,
+        linen(attends),
+        linen(lambda self, x, train: nn.Dropout(0.5, deterministic=False)(x) if train else x),
+    ],
+)
+def test_dropout_is_found_wherever_it_is(network):
+    with pytest.raises(ValueError, match="Remove its dropout"):
+        rl.run(rl.PPO(network=network), Probes(), 1)
 
 
 class Noisy(nnx.Module):

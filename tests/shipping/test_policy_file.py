@@ -100,7 +100,7 @@ KERNEL = "policy.network.params.Dense_0.kernel"
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda x: x | {"format_version": 2}, "format version 2, .* Upgrade"),
+        (lambda x: x | {"format_version": 3}, "format version 3, .* Upgrade"),
         (lambda x: {"weights": np.ones(3)}, "not a policy of jaxrl-course"),
         (lambda x: x | {"description": np.array([print], object)}, "or is not a policy"),
         (lambda x: x | {"description": "{"}, "is damaged"),

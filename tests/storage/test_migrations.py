@@ -99,9 +99,10 @@ def test_saved_arrays_that_the_network_would_ignore_are_refused(tmp_path):
         return quiet(agent, "Tokens-v0", 1, directory=tmp_path, eval_episodes=0)
 
     run(2)
-    for call in (lambda: rl.load(tmp_path, network=network(1)), lambda: run(1)):
-        with pytest.raises(ValueError, match=r"also holds params\.torso\.Dense_1"):
-            call()
+    with pytest.raises(ValueError, match=r"network has changed, in Own\.__call__"):
+        run(1)
+    with pytest.raises(ValueError, match=r"also holds params\.torso\.Dense_1"):
+        rl.load(tmp_path, network=network(1), allow_changed_code=True)
 
 
 def test_a_folder_resumes_from_its_own_settings_and_refuses_others(tmp_path):

@@ -30,29 +30,46 @@ def saved(tmp_path):
     return save
 
 
+JOBS = "id,duration\na,1\nb,1\nc,2\nd,8\n"
+
+
 @pytest.mark.parametrize(
     "text",
     [
         "duration,id\n1,a\n1,b\n2,c\n8,d\n12,Total\n",
-        "id,duration\na,1\nb,1\nc,2\nd,8\n,12\n",
-        "id,duration\na,1\nb,1\nc,2\nd,8\n,3\n",
-        "id,duration\na,1\nb,1\nc,2\nd,8\nTotal (s),12\nMade on Monday,\n",
+        "id,duration\n1,1\n2,1\n3,2\n4,8\ninsgesamt,12\n",
+        "id,duration\nTotal,12\n" + JOBS.partition("\n")[2],
+        *(f"{JOBS}{label},12\n" for label in ("", "Total time", "Summe", "All", "合計")),
+        JOBS + "Total (s),12\nMade on Monday,\n",
+        JOBS + "Sum,12\nMean,3\nMax,8\n",
+        JOBS + "Average,3\n",
     ],
 )
-def test_a_row_of_totals_is_named(saved, text):
-    with pytest.raises(ValueError, match=r"row 6.* row of totals"):
+def test_a_row_of_totals_is_left_out(saved, text):
+    with pytest.warns(UserWarning, match="sums up the others, and is left out"):
+        assert read_durations(saved(text)).tolist() == [1, 1, 2, 8]
+
+
+@pytest.mark.parametrize(
+    "text", [JOBS + ",3\n", JOBS + "Total,13\n", JOBS + "e,12\n", "duration\n1\n1\n2\n8\n12\n"]
+)
+def test_a_row_that_may_be_data_or_a_total_is_named(saved, text):
+    with pytest.raises(ValueError, match="row 6 looks like a row of totals"):
         read_durations(saved(text))
 
 
-def test_a_row_that_only_adds_up_is_counted_with_a_warning(saved):
-    with pytest.warns(UserWarning, match="row 5 looks like a row of totals"):
-        assert read_durations(saved("duration\n1\n1\n2\n4\n")).tolist() == [1, 1, 2, 4]
+def test_rows_that_only_sound_like_totals_are_data(saved):
     assert read_durations(saved("task,duration\nsum,1\nmax,5\nsum,2\n")).tolist() == [1, 5, 2]
+    assert read_durations(saved(JOBS + "Last,5\n")).tolist() == [1, 1, 2, 8, 5]
 
 
-def test_totals_under_comparisons(saved):
-    with pytest.raises(ValueError, match="row 4 looks like a row of totals"):
-        read_comparisons(saved("id,chosen_a,rejected_a\nx,1,2\ny,3,4\n,4,6\n"))
+def test_totals_under_comparisons_and_logs(saved):
+    with pytest.warns(UserWarning, match="row 4 sums up"):
+        chosen, _, _ = read_comparisons(saved("id,chosen_a,rejected_a\nx,1,2\ny,3,4\n,4,6\n"))
+    assert chosen.tolist() == [[1], [3]]
+    with pytest.warns(UserWarning, match="row 4 sums up"):
+        logs = rl.read_logs(saved(f"{HEADER}\n0,0,1,2,0,3,0,0\n0,1,2,3,1,4,1,0\nSumme,,,,,7,,\n"))
+    assert logs.returns.tolist() == [7]
 
 
 def column(cells, separator):
@@ -179,9 +196,9 @@ def test_cells_that_mean_nothing_may_be_empty(saved):
 def test_unix_times_are_too_close_for_32_bits(saved):
     times = 1_700_000_000 + np.arange(16)
     rows = "".join(f"{i},0,{time},0.1,0,1,1,0\n" for i, time in enumerate(times))
-    with pytest.warns(UserWarning, match="values of obs_x round"):
+    with pytest.raises(ValueError, match="values of obs_x round"):
         rl.read_logs(saved(f"{HEADER}\n{rows}"))
-    with pytest.warns(UserWarning, match="values of sent round"):
+    with pytest.raises(ValueError, match="values of sent round"):
         fit_reward_model(times[:, None], times[::-1, None], ["sent"], test_fraction=0)
     with pytest.raises(ValueError, match="reward has numbers too large"):
         rl.read_logs(saved(f"{HEADER}\n0,0,1,2,0,1e39,1,0\n"))

@@ -38,6 +38,8 @@ def feed_forward(
 def describe(layer: Layer, before: Shape, after: Shape) -> list[int]:
     """The fields of `Shape` in csrc/kernels.h, for a layer between batches of these shapes."""
     *height, width = layer.weights.shape
+    if layer.convolves and height[0] != height[1]:
+        raise ValueError(f"The kernel takes square filters, not {height[0]} by {height[1]}.")
     image = (height[0], *before[2:], after[2]) if layer.convolves else (0, 0, 0, 0)
     codes = KINDS.index(layer.kind), ACTIVATIONS.index(layer.activation)
     sizes = math.prod(before[1:]), math.prod(after[1:]), math.prod(height), width

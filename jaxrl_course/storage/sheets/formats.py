@@ -4,7 +4,6 @@ import csv
 import dataclasses
 import io
 import itertools
-import json
 import lzma
 import os
 import re
@@ -21,6 +20,8 @@ import pandas as pd
 from pandas.io.common import get_handle
 
 from jaxrl_course.core.errors import InputError
+from jaxrl_course.core.limits import from_json
+from jaxrl_course.storage.files import local_path
 from jaxrl_course.storage.sheets.sheet import Sheet, column_name
 
 LIMITS_MIB = {"csv": 512, "json": 512, "parquet": 512, "xlsx": 32}
@@ -43,7 +44,7 @@ def read_sheet(
 
     The columns in `labels` stay text, so that 01 is not 1.
     """
-    path = Path(path).expanduser()
+    path = local_path(path)
     if not path.is_file():
         raise InputError(f"There is no file {path}.")
     name = path.name.lower()
@@ -74,7 +75,6 @@ def read_sheet(
     found = dataclasses.replace(found, cells=_without_empty_rows(found.cells))
     if found.cells.empty:
         raise InputError(f"{found.source} has no rows under its header.")
-    found.refuse_labelled_totals()
     return found
 
 
@@ -183,7 +183,7 @@ def _read_workbook(path: Path, score: Score, sheet: str | None) -> Sheet | None:
 def _read_json(path: Path) -> Sheet:
     text = _text(path, "json").strip()
     lines = filter(str.strip, text.split("\n"))
-    records = json.loads(text) if text.startswith("[") else list(map(json.loads, lines))
+    records = from_json(text) if text.startswith("[") else list(map(from_json, lines))
     if not all(isinstance(record, dict) for record in records):
         raise InputError(f"{path} must hold a JSON object for each row.")
     return _flattened(path, pd.DataFrame(records))

@@ -1,6 +1,7 @@
 """A table's columns as labels or numbers, with errors that name the row and the column."""
 
 import dataclasses
+import functools
 import re
 import warnings
 from collections.abc import Iterable
@@ -95,31 +96,54 @@ class Sheet:
             raise self.fault(position, names[column], problem)
         return values
 
-    def refuse_labelled_totals(self) -> None:
-        """Look for a word such as Total in the first row and the last few."""
-        for row in dict.fromkeys([*self.cells.index[-5:], self.cells.index[0]]):
-            for column, cell in enumerate(self.cells.loc[row]):
-                named = isinstance(cell, str) and _SUMMARY.fullmatch(column_name(cell))
-                if named and (self.cells.iloc[:, column] == cell).sum() == 1:
-                    raise InputError(
-                        f"{self.source}, row {row}: remove the summary row {cell.strip()!r}. "
-                        "It looks like a row of totals."
-                    )
+    def without_totals(self, names: list[str]) -> "Sheet":
+        """Without a first row, or the last few, that sum up the columns `names` of the others.
 
-    def check_totals(self, values: Float[np.ndarray, "rows columns"]) -> None:
-        """Name a first or last row whose `values` are the sum or the mean of the others."""
-        if len(values) < 3:
-            return
-        empty = self.cells.isna().to_numpy()
-        for position in (-1, 0):
-            own, total = values[position], values.sum(0) - values[position]
-            message = f"{self.source}, row {self.cells.index[position]} looks like a row of totals"
-            lacks_a_label = (empty[position] & (empty.sum(0) == 1)).any()
-            summaries = (total, total / (len(values) - 1))
-            if lacks_a_label and any(np.allclose(own, x, rtol=0.01) for x in summaries):
-                raise InputError(f"{message}. Remove it, or fill its empty cells.")
-            if len(values) > 3 and np.allclose(own, total) and (values != 0).sum(0).max() > 2:
-                warnings.warn(f"{message}: it is the sum of the rest. It is counted.", stacklevel=3)
+        One is left out if it adds up and its label stands out, and refused if only one holds.
+        """
+        values, count = self.numbers(names, truth=True, optional=True), len(self.cells)
+        ends = range(max(count - 5, 1), count)
+        marks = {at: self._mark(at, names) for at in (*ends, 0)}
+        for at, mark in marks.items():
+            rest = np.nan_to_num(values[:at] if at else values[1:])
+            where = f"{self.source}, row {self.cells.index[at]}"
+            enough = len(rest) > 1 if mark in ("word", "blank") else (rest != 0).sum(0).max() > 2
+            close = functools.partial(np.allclose, values[at], rtol=0.01 if mark else 1e-5)
+            at_an_end = not at or all(marks[later] for later in range(at + 1, count))
+            adds_up = at_an_end and enough and close(rest.sum(0))
+            averages = at_an_end and enough and close(rest.mean(0))
+            if (mark and adds_up) or (mark == "word" and averages):
+                warnings.warn(f"{where} sums up the others, and is left out.", stacklevel=3)
+                kept = self.cells.iloc[:at] if at else self.cells.iloc[1:]
+                return dataclasses.replace(self, cells=kept).without_totals(names)
+            if mark == "word" or adds_up or (mark == "blank" and averages):
+                raise InputError(
+                    f"{where} looks like a row of totals. Remove it; or, if it is data, give it "
+                    "a label like the others' and move it to the middle."
+                )
+        return self
+
+    def _mark(self, position: int, names: list[str]) -> str | None:
+        """What sets a row apart: a `word` such as Total, a `blank`, or a label's `form`."""
+        found = set()
+        for column in (i for i, name in enumerate(self.columns) if name not in names):
+            cells = self.cells.iloc[:, column]
+            cell, others = cells.iloc[position], cells.drop(cells.index[position]).head(1000)
+            if isinstance(cell, str) and _SUMMARY.fullmatch(column_name(cell)):
+                found.add("word" if (cells == cell).sum() == 1 else None)
+            elif pd.isna(cell) is True:
+                found.add("blank" if others.head(max(1, position)).notna().all() else None)
+            elif isinstance(cell, str) and _form(cell) not in map(
+                _form, others.head(position or 1000)
+            ):
+                found.add("form")
+        return next((mark for mark in ("word", "blank", "form") if mark in found), None)
+
+
+def _form(cell: Any) -> tuple[bool, ...]:
+    """`job 7` and `job 12` have one form, and `Summe` has another."""
+    text = str(cell).strip()
+    return text[:1].isupper(), any(map(str.isdigit, text)), any(map(str.isalpha, text))
 
 
 def _ambiguous(cell: str) -> str:
