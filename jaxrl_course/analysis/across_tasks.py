@@ -15,12 +15,7 @@ References = Mapping[str, tuple[float, float]]  # by task, the returns that coun
 
 class Scaled(NamedTuple):
     scores: dict[str, list[Float[np.ndarray, "runs"]]]  # by name, and in the order of `references`
-    references: dict[str, tuple[float, float]]
-    stated: bool  # False if they are the lowest and highest of these very runs
-
-    @property
-    def scale(self) -> str:
-        return "references" if self.stated else "range of these runs"
+    references: dict[str, tuple[float, float]]  # NaN if there are none: the scores are returns
 
 
 def spans_tasks(results: Any, references: Any) -> bool:
@@ -61,14 +56,14 @@ def scaled(results: Any, references: References | None) -> Scaled:
     named = by_task(results)
     tasks = list(next(iter(named.values())))
     if references is None:
-        used = {task: _range([own[task].returns for own in named.values()]) for task in tasks}
-    else:
-        used = checked_references(references, tasks)
+        returns = {name: [x.returns for x in own.values()] for name, own in named.items()}
+        return Scaled(returns, dict.fromkeys(tasks, (np.nan, np.nan)))
+    used = checked_references(references, tasks)
     scores = {
         name: [(own[task].returns - low) / (high - low) for task, (low, high) in used.items()]
         for name, own in named.items()
     }
-    return Scaled(scores, used, references is not None)
+    return Scaled(scores, used)
 
 
 def checked_references(references: Any, tasks: list[str]) -> dict[str, tuple[float, float]]:
@@ -86,11 +81,3 @@ def checked_references(references: Any, tasks: list[str]) -> dict[str, tuple[flo
             )
         found[task] = float(pair[0]), float(pair[1])
     return found
-
-
-def _range(returns: list[Float[np.ndarray, "runs"]]) -> tuple[float, float]:
-    """Where all runs tie, they all count as 1."""
-    every = np.concatenate(returns)
-    finite = every[np.isfinite(every)] if np.isfinite(every).any() else np.ones(1)
-    low, high = float(finite.min()), float(finite.max())
-    return (low, high) if low < high else (high - 1, high)

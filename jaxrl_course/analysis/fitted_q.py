@@ -35,8 +35,9 @@ class Steps(NamedTuple):
 class FittedQ:
     """A table where observations repeat, and a small network where they do not."""
 
-    def __init__(self, steps: Steps, horizon: int) -> None:
-        self.steps, self.horizon = steps, horizon
+    def __init__(self, steps: Steps, horizon: int, limited: bool = False) -> None:
+        """`limited` says that `horizon` is a time limit, beyond which nothing counts."""
+        self.steps, self.horizon, self.limited = steps, horizon, limited
         _, states = np.unique(
             np.concatenate([steps.obs, steps.next_obs]), axis=0, return_inverse=True
         )
@@ -45,24 +46,29 @@ class FittedQ:
         self.tabular = self.shape[0] <= min(MOST_TABLE_STATES, len(steps.obs))
         self.pair = self.state * self.shape[1] + steps.action
 
-    def uncovered(self) -> float:
-        """The policy's mean probability of actions that were never logged in their state."""
-        seen = (
-            np.bincount(self.pair, minlength=self.shape[0] * self.shape[1]).reshape(self.shape) > 0
-        )
-        missing = (self.steps.probs * ~seen[self.state]).sum(-1)[self.steps.own]
-        return float(missing.mean()) if self.tabular and missing.size else 0.0
+    def uncovered(self, starts: Int[np.ndarray, "E"]) -> float:
+        """The discounted chance that the policy comes to an action never logged in its state."""
+        if not self.tabular:
+            return 0.0
+        unseen = np.bincount(self.pair, minlength=self.shape[0] * self.shape[1]) == 0
+        chances = self._table(np.ones(len(self.pair)), unseen)[self.state[starts]]
+        return float((self.steps.probs[starts] * chances).sum(-1).mean())
 
     def fit(self, weights: Float[np.ndarray, "N"], seed: int = 0) -> Float[np.ndarray, "N A"]:
         """Q at every logged observation, from the steps in proportion to `weights`."""
         if self.tabular:
             return self._table(weights)[self.state]
         steps = self.steps
-        centre, spread, size = (
-            steps.obs.mean(0),
-            steps.obs.std(0) + 1e-6,
-            np.abs(steps.reward).max() * 10 + 1e-6,
-        )
+        if self.limited:  # The network is shown the time, and the limit ends its returns.
+            rows = np.arange(len(weights))
+            time = rows - np.maximum.accumulate(rows * np.roll(steps.last, 1))
+            steps = steps._replace(
+                obs=np.column_stack([steps.obs, time]),
+                next_obs=np.column_stack([steps.next_obs, time + 1]),
+                discount=steps.discount * (time + 1 < self.horizon),
+            )
+        centre, spread = steps.obs.mean(0), steps.obs.std(0) + 1e-6
+        size = np.abs(steps.reward).max() * 10 + 1e-6
         scaled = steps._replace(
             obs=(steps.obs - centre) / spread,
             next_obs=(steps.next_obs - centre) / spread,
@@ -73,13 +79,15 @@ class FittedQ:
         )
         return size * np.asarray(_network(scaled, rows, jax.random.key(seed)), float)
 
-    def _table(self, weights: Float[np.ndarray, "N"]) -> Float[np.ndarray, "S A"]:
+    def _table(
+        self, weights: Float[np.ndarray, "N"], reward: Any = None
+    ) -> Float[np.ndarray, "S A"]:
         """Backups in the model that the counts imply. A pair that was never logged is worth 0."""
         from scipy.sparse import csr_array
 
         steps, pairs = self.steps, self.shape[0] * self.shape[1]
         share = weights / np.maximum(np.bincount(self.pair, weights, pairs), 1e-12)[self.pair]
-        reward = np.bincount(self.pair, share * steps.reward, pairs)
+        reward = np.bincount(self.pair, share * steps.reward, pairs) if reward is None else reward
         chances = (share * steps.discount)[:, None] * self._next_probs
         row, action = np.nonzero(chances)
         following = self.next_state[row] * self.shape[1] + action

@@ -1,6 +1,7 @@
 """Off-policy evaluation: what a policy would have earned, from another policy's logs."""
 
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -50,7 +51,7 @@ def evaluate_offline(
 
     One row for each estimator, with its standard error, 95% interval and the effective sample
     size of the weights. `deterministic` evaluates the policy as `act` runs it without a key.
-    It warns where the logs do not cover the policy.
+    A figure that the logs cannot support is NaN, with a warning that says why.
     """
     check_type("dataset", dataset, Dataset, "an rl.Dataset, such as rl.read_logs(file) returns")
     check_type("policy", policy, Policy, "an rl.Policy, such as result.policy() returns")
@@ -60,55 +61,70 @@ def evaluate_offline(
             f"Off-policy evaluation needs discrete actions, not {policy.action_space}."
         )
     check_fits(dataset, policy.network.inputs, policy.action_space)
-    own, episode, count = dataset.from_policy, dataset.episode, len(dataset.length)
-    if np.isnan(dataset.log_prob[own]).any():
+    if np.isnan(dataset.log_prob[dataset.from_policy]).any():
         raise InputError("dataset lacks the behaviour policy's probabilities (behaviour_prob).")
-    if count < 2:
-        raise InputError("dataset needs at least two episodes.")
-    steps = _steps(dataset, policy, gamma, deterministic)
-    rows, starts = np.arange(len(own)), np.cumsum(dataset.length) - dataset.length
-
-    def padded(x: np.ndarray, fill: float = 0.0) -> PerStep:
-        table = np.full((count, dataset.length.max()), fill)
-        table[episode, rows - starts[episode]] = x
-        return table
-
-    chance = steps.probs[rows, steps.action]
-    ratio, reward = (
-        padded(np.where(own, chance / np.exp(dataset.log_prob), 1.0), 1.0),
-        padded(steps.reward),
+    dataset, share = _whole_episodes(dataset)
+    steps, episode, count = (
+        _steps(dataset, policy, gamma, deterministic),
+        dataset.episode,
+        len(share),
     )
-    weight, ordinary, per_decision = importance_sampling(ratio, reward, gamma)
+    rows, starts = np.arange(len(episode)), np.cumsum(dataset.length) - dataset.length
+    ratio = np.where(steps.own, steps.probs[rows, steps.action] / np.exp(dataset.log_prob), 1.0)
 
     # Each half is corrected by a model fitted to the other, which keeps the estimate unbiased.
-    model, half = FittedQ(steps, _horizon(dataset, gamma)), episode % 2 == 0
+    model, half = FittedQ(steps, *_horizon(dataset, gamma)), episode % 2 == 0
     q = np.where(half[:, None], model.fit(1.0 * ~half, seed), model.fit(1.0 * half, seed))
-    taken, value = q[rows, steps.action], (steps.probs * q).sum(-1)
-    robust = doubly_robust(ratio, reward, padded(taken), padded(value), gamma)
+    terms = steps.reward, q[rows, steps.action], (steps.probs * q).sum(-1)
+    weight, ordinary, per_decision, robust = each = np.zeros((4, count))
+    for chosen, index, real in dataset._padded():
+        ratios, (reward, *modelled) = (
+            np.where(real, ratio[index], 1),
+            (x[index] * real for x in terms),
+        )
+        each[:3, chosen] = importance_sampling(ratios, reward, gamma)
+        each[3, chosen] = doubly_robust(ratios, reward, *modelled, gamma)  # pyright: ignore
+    each *= share
 
     def fitted(counts: PerEpisode, seed: int) -> float:
-        first = padded((steps.probs * model.fit(counts[episode], seed)).sum(-1))[:, 0]
+        first = (steps.probs * model.fit(counts[episode], seed)).sum(-1)[starts]
         return float(counts @ first / counts.sum())
 
     def weighted(counts: PerEpisode) -> float:
         return float(counts @ ordinary / (counts @ weight)) if counts @ weight > 0 else np.nan
 
-    random = np.random.default_rng(seed)
-    resamples = random.multinomial(count, np.full(count, 1 / count), 200).astype(float)
-    refits = [fitted(counts, i) for i, counts in enumerate(resamples[: 50 if model.tabular else 6])]
-    ones = np.ones(count)
+    def resamples(number: int) -> Iterator[PerEpisode]:
+        random, evenly = np.random.default_rng(seed), np.full(count, 1 / count)
+        return (random.multinomial(count, evenly).astype(float) for _ in range(number))
+
+    refits = [fitted(x, i) for i, x in enumerate(resamples(50 if model.tabular else 6))]
     table = pd.DataFrame(
         [
             _row("ordinary", ordinary.mean(), ordinary, count**-0.5),
-            _row("weighted", weighted(ones), [weighted(counts) for counts in resamples]),
+            _row("weighted", weighted(np.ones(count)), list(map(weighted, resamples(200)))),
             _row("per_decision", per_decision.mean(), per_decision, count**-0.5),
             _row("doubly_robust", robust.mean(), robust, count**-0.5),
-            _row("fitted_q", fitted(ones, seed), refits),
+            _row("fitted_q", fitted(np.ones(count), seed), refits),
         ]
     )
-    effective = weight.sum() ** 2 / (weight**2).sum() if weight.any() else 0.0
-    _warn(dataset, weight, effective, model.uncovered())
-    return table.assign(effective_sample_size=effective).set_index("estimator")
+    return _supported(table.set_index("estimator"), weight, model.uncovered(starts))
+
+
+def _whole_episodes(dataset: Dataset) -> tuple[Dataset, PerEpisode]:
+    """Those whose collection did not fail, and how much each counts.
+
+    A long episode is likelier to be lost, so it counts for more (Kaplan and Meier, 1958).
+    """
+    whole = (dataset.stop_reason != STOP_REASONS.index("failed")) & (dataset.length > 0)
+    ends, lost = (np.bincount(dataset.length, x) for x in (whole, ~whole))
+    survival = np.cumprod(1 - lost / np.maximum(len(whole) - np.cumsum(ends + lost) + lost, 1))
+    share = 1 / survival[dataset.length[whole] - 1]
+    if whole.sum() < 2 or share.sum() < 0.95 * len(whole):
+        raise InputError(
+            "dataset needs at least two episodes that end as terminated or truncated, the longest "
+            f"among them. In {(~whole).sum():,} of its {len(whole):,}, the collection failed."
+        )
+    return dataset if whole.all() else dataset._only(whole), share / share.mean()
 
 
 def _steps(dataset: Dataset, policy: Policy, gamma: float, deterministic: bool) -> Steps:
@@ -139,11 +155,12 @@ def _steps(dataset: Dataset, policy: Policy, gamma: float, deterministic: bool) 
     )
 
 
-def _horizon(dataset: Dataset, gamma: float) -> int:
-    """The time limit if the logs show one, so that all five estimate the same quantity."""
-    if (dataset.stop_reason == STOP_REASONS.index("truncated")).any() or gamma == 1:
-        return int(dataset.length.max())
-    return int(min(20 / (1 - gamma), 10_000))
+def _horizon(dataset: Dataset, gamma: float) -> tuple[int, bool]:
+    """The time limit if the logs show one, so that all five estimate the same; and if they do."""
+    limited = bool((dataset.stop_reason == STOP_REASONS.index("truncated")).any())
+    return int(
+        dataset.length.max() if limited or gamma == 1 else min(20 / (1 - gamma), 10_000)
+    ), limited
 
 
 def _row(name: str, value: float, samples: Any, scale: float = 1.0) -> dict[str, Any]:
@@ -161,18 +178,21 @@ def _row(name: str, value: float, samples: Any, scale: float = 1.0) -> dict[str,
     }
 
 
-def _warn(dataset: Dataset, weight: PerEpisode, effective: float, uncovered: float) -> None:
-    signs = []
-    if effective < FEWEST_EFFECTIVE:
+def _supported(table: pd.DataFrame, weight: PerEpisode, uncovered: float) -> pd.DataFrame:
+    """`table`, with NaN for each figure that the logs do not support. Its last row is fitted Q."""
+    signs, effective = [], weight.sum() ** 2 / (weight**2).sum() if weight.any() else 0.0
+    if effective < min(FEWEST_EFFECTIVE, len(weight) / 2):
         signs.append(f"{len(weight):,} episodes are worth {effective:.1f} of the policy's own")
+        table.iloc[:-1, 1:] = np.nan
     if abs(weight.mean() - 1) > 0.1 + 3 * weight.std() / len(weight) ** 0.5:
         signs.append(f"the weights average {weight.mean():.2f}, where full coverage gives 1")
+        table.iloc[:-1] = np.nan
     if uncovered > 0.02:
-        signs.append(f"{uncovered:.0%} of its choices were never logged in their state")
+        signs.append(f"with chance {uncovered:.0%} it takes an action never logged in its state")
+        table.iloc[-1] = np.nan
+    message = f"The logs do not cover this policy: {'; '.join(signs)}."
+    if table.isna().to_numpy().all():
+        raise InputError(message)
     if signs:
-        warnings.warn(f"The logs do not cover this policy: {'; '.join(signs)}.", stacklevel=3)
-    if failed := (dataset.stop_reason == STOP_REASONS.index("failed")).sum():
-        warnings.warn(
-            f"{failed} episodes stop where the collector failed, and count as ended there.",
-            stacklevel=3,
-        )
+        warnings.warn(f"{message} The figures that this leaves unfounded are NaN.", stacklevel=3)
+    return table.assign(effective_sample_size=effective)

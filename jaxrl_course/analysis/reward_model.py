@@ -64,11 +64,16 @@ def fit_reward_model(
     rejected: Any,
     features: Sequence[str] | None = None,
     *,
+    prompts: Any = None,
     hidden: tuple[int, ...] = (),
     test_fraction: float = 0.25,
     seed: int = 0,
 ) -> RewardFit:
-    """Fit to one comparison a row: linear, or with `hidden` layers. Whole rows are held out."""
+    """Fit to one comparison a row: linear, or with `hidden` layers.
+
+    The accuracy is on new responses: rows that share one, or a label in `prompts`, are held out
+    together. The intervals resample them together too.
+    """
     chosen, rejected = np.asarray(chosen, float), np.asarray(rejected, float)
     if chosen.ndim != 2 or chosen.shape != rejected.shape or not chosen.size:
         shapes = f"{chosen.shape} and {rejected.shape}"
@@ -82,32 +87,60 @@ def fit_reward_model(
     share = Rule(lambda x: 0 <= x < 1, "at least 0 and below 1")
     fraction = checked("test_fraction", test_fraction, "float", share)
     generator = np.random.default_rng(checked("seed", seed, "int", NON_NEGATIVE))
-    test, train = np.split(
-        generator.permutation(len(chosen)), [int(np.ceil(fraction * len(chosen)))]
-    )
+    group, responses = _groups(chosen, rejected, prompts)
+    order = np.argsort(generator.permutation(group.max() + 1))[group]  # each row's group's turn
+    wanted = int(np.ceil(fraction * len(chosen)))
+    held = order <= np.sort(order)[wanted - 1] if wanted else order < 0
+    unseen = ~held
+    if wanted and np.bincount(group).max() > max(1, len(group) / 2):
+        # Most rows are linked, so hold out responses. A row with one of them is no test.
+        sides = (generator.random(responses.max() + 1) < fraction**0.5)[responses]
+        held, unseen, group = sides.all(0), ~sides.any(0), np.arange(len(group))
+        held &= unseen.any()
+    test, train = np.flatnonzero(held), np.flatnonzero(~held)
     if not len(train):
         raise InputError(
             f"test_fraction {fraction} leaves none of the {len(chosen)} comparisons to fit."
         )
 
     check_float32(names, np.vstack([chosen, rejected]))
-    weights, intervals = {}, {}
+
+    def fit(rows: np.ndarray) -> tuple[RewardModel, Any]:
+        if hidden:
+            return _fit_neural(chosen[rows], rejected[rows], hidden, seed), ()
+        point, *ends = _fit_linear((chosen - rejected)[rows], group[rows], generator)
+        return RewardModel(layers=(), weights=point), [*zip(names, point, *ends, strict=True)]
+
+    model, rows = fit(train)
+    weights = {name: float(point) for name, point, *_ in rows}
+    intervals = {name: (float(low), float(high)) for name, _, low, high in rows}
+    judged = model if not len(test) or unseen.sum() == len(train) else fit(unseen)[0]
+    shown = test if len(test) else train
     if hidden:
-        model = _fit_neural(chosen[train], rejected[train], hidden, seed)
+        margin = np.asarray(judged(chosen[shown]) - judged(rejected[shown]), float)
     else:
-        point, low, high = _fit_linear((chosen - rejected)[train], generator)
-        model = RewardModel(layers=(), weights=point)
-        weights = dict(zip(names, point.tolist(), strict=True))
-        intervals = dict(zip(names, zip(low.tolist(), high.tolist(), strict=True), strict=True))
-    shown = np.sort(test if len(test) else train)
-    if hidden:
-        margin = np.asarray(model(chosen[shown]) - model(rejected[shown]), float)
-    else:
-        margin = (chosen - rejected)[shown] @ model.weights
-    accuracy = (
-        float((np.sign(margin).mean() + 1) / 2) if len(test) else None
-    )  # A tie is half right.
+        margin = (chosen - rejected)[shown] @ judged.weights
+    accuracy = float((np.sign(margin).mean() + 1) / 2) if len(test) else None  # A tie is half.
     return RewardFit(model, weights, intervals, len(train), len(test), accuracy, expit(margin))
+
+
+def _groups(chosen: Rows, rejected: Rows, prompts: Any) -> tuple[np.ndarray, np.ndarray]:
+    """A number for each set of rows linked by responses or prompts, and one for each response."""
+    import pandas as pd
+    from scipy.sparse import coo_array, csgraph
+
+    both, count = pd.DataFrame(np.vstack([chosen, rejected])), len(chosen)
+    responses = pd.util.hash_pandas_object(both, index=False).factorize()[0]  # pyright: ignore
+    # Where features take few values, such as ratings, different responses look alike by chance.
+    if np.log(both.head(100_000).nunique()).sum() <= np.log(10 * (responses.max() + 1)):
+        responses = np.arange(2 * count)
+    responses = responses.reshape(2, count)
+    labels = np.full(count, -1) if prompts is None else pd.Series(prompts).factorize()[0]
+    if len(labels) != count:
+        raise InputError(f"prompts has {len(labels)} labels for {count} comparisons.")
+    ends = np.append(responses[1], np.where(labels < 0, responses[1], 2 * count + labels))
+    links = coo_array((np.ones(2 * count), (np.tile(responses[0], 2), ends)), (3 * count,) * 2)
+    return pd.factorize(csgraph.connected_components(links)[1][responses[0]])[0], responses
 
 
 def _newton(x: Rows, counts: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -128,25 +161,22 @@ def _newton(x: Rows, counts: np.ndarray, weights: np.ndarray) -> tuple[np.ndarra
         weights, best = weights + step, tried  # pyright: ignore[reportPossiblyUnboundVariable]
 
 
-def _fit_linear(difference: Rows, generator: np.random.Generator) -> np.ndarray:
-    """The weights, and the two ends of their intervals."""
+def _fit_linear(difference: Rows, group: np.ndarray, generator: np.random.Generator) -> np.ndarray:
+    """The weights, and the two ends of their intervals, which resample each `group` whole."""
     scale = np.sqrt((difference**2).mean(0))
     x, count = difference / np.where(scale > 0, scale, 1), len(difference)
     weights, curvature = _newton(x, np.ones(count), np.zeros(x.shape[1]))
-    margin = x @ weights
+    margin, block = x @ weights, np.unique(group, return_inverse=True)[1] % _MOST_REFITTED
+    blocks = block.max() + 1
+    resamples = generator.multinomial(blocks, np.full(blocks, 1 / blocks), RESAMPLES)
     if (margin >= 0).all() and margin.any():
-        warnings.warn(
-            "The comparisons are perfectly separable. The weights point the right way, but their "
-            "size and intervals come from the penalty, not from the data.",
-            stacklevel=3,
-        )
-    if count <= _MOST_REFITTED:
-        resamples = generator.multinomial(count, np.full(count, 1 / count), RESAMPLES)
-        draws = np.stack([_newton(x, counts, weights)[0] for counts in resamples])
-    else:  # The fit is so near quadratic that one Newton step, on random blocks of rows, will do.
-        edges = np.linspace(0, count, _MOST_REFITTED, endpoint=False).astype(int)
-        pull = np.add.reduceat(x * expit(-margin)[:, None], edges)
-        resamples = generator.multinomial(len(pull), np.full(len(pull), 1 / len(pull)), RESAMPLES)
+        message = "The comparisons are perfectly separable, so they give the weights' direction"
+        warnings.warn(f"{message} alone: their size is arbitrary, with no interval.", stacklevel=4)
+        draws = np.full((1, len(weights)), np.nan)
+    elif count <= _MOST_REFITTED:
+        draws = np.stack([_newton(x, counts[block], weights)[0] for counts in resamples])
+    else:  # The fit is so near quadratic that one Newton step will do.
+        pull = np.stack([np.bincount(block, column) for column in x.T * expit(-margin)], 1)
         draws = weights + np.linalg.solve(curvature, ((resamples - 1) @ pull).T).T
     ends = np.quantile(draws, [0.025, 0.975], axis=0)
     return np.vstack([weights, ends]) / np.where(scale > 0, scale, 1)

@@ -43,6 +43,28 @@ def iqm(scores: Any, confidence: float = 0.95) -> Estimate:
     return _bootstrap(lambda xs: middle_mean(np.concatenate(xs, -1)), _tasks(scores), confidence)
 
 
+def iqm_among(settings: int, scores: Any) -> Estimate:
+    """`iqm` for one of several settings, with an interval that holds even if it is picked as best.
+
+    It is widened so that all of them hold at once (Bonferroni). So far out a bootstrap is too
+    narrow, and Tukey and McLaughlin's interval for a trimmed mean takes over.
+    """
+    from scipy.special import stdtrit
+
+    estimate = iqm(scores)
+    if settings == 1 or np.isnan(estimate.low) or not np.isfinite(estimate.value):
+        return estimate
+    ranked = np.sort(_tasks(scores)[0])
+    kept = len(ranked) - 2 * (cut := len(ranked) // 4)
+    spread = ranked.clip(ranked[cut], ranked[-1 - cut]).var() * len(ranked)
+    reach = stdtrit(kept - 1, 1 - 0.025 / settings) * np.sqrt(spread / (kept * (kept - 1)))
+    low, high = (
+        min(estimate.low, estimate.value - reach),
+        max(estimate.high, estimate.value + reach),
+    )
+    return estimate._replace(low=float(low), high=float(high))
+
+
 def middle_mean(scores: Float[np.ndarray, "... runs"]) -> Float[np.ndarray, "..."]:
     """`iqm` without its interval. A diverged run must be minus infinity here."""
     ranked, cut = np.sort(scores, -1), scores.shape[-1] // 4

@@ -28,14 +28,17 @@ def compare(
 
     If each name has a list of results, or a dictionary of them by task, a row covers all its tasks
     and they are resampled apart. `references` gives each task's returns that count as 0 and as 1.
-    Without it, those are the lowest and highest of the runs compared. `attrs["references"]` has
-    the ones used. `above_X` is the performance profile: the share of runs that score above X.
+    `above_X` is the performance profile: the share of runs that score above X. Without references
+    the tasks have no common scale, so only `beats_baseline` is given, and the rest is NaN.
     """
     import pandas as pd
 
     if across_tasks.spans_tasks(results, references):
         scaled = across_tasks.scaled(results, references)
         table = pd.DataFrame(_over_tasks(scaled))
+        table.insert(2, "scale", "none" if references is None else "references")
+        if references is None:
+            table[["iqm", "low", "high", *table.filter(like="above_")]] = float("nan")
         table.attrs["references"] = scaled.references
         return table
     rows, baselines = [], {}
@@ -43,7 +46,8 @@ def compare(
         check_evaluated(result, name)
         for label, runs in result.runs_by_setting(name).items():
             scores, task = result.returns[runs], result.task(runs[0]).name
-            rows.append({"name": label, "task": task, **_statistics(scores, baselines.get(task))})
+            found = _statistics(scores, baselines.get(task), len(result.returns) // len(runs))
+            rows.append({"name": label, "task": task, **found})
             baselines.setdefault(task, scores)
     return pd.DataFrame(rows)
 
@@ -51,7 +55,7 @@ def compare(
 def _over_tasks(scaled: across_tasks.Scaled) -> list[dict[str, Any]]:
     rows, baseline = [], next(iter(scaled.scores.values()))
     for name, scores in scaled.scores.items():
-        row = {"name": name, "tasks": len(scores), "scale": scaled.scale}
+        row = {"name": name, "tasks": len(scores)}
         rows.append(row | _statistics(scores, None if scores is baseline else baseline))
         shares = stats.performance_profile(scores, PROFILE_LEVELS).value
         rows[-1] |= {f"above_{level}": x for level, x in zip(PROFILE_LEVELS, shares, strict=True)}
@@ -59,8 +63,8 @@ def _over_tasks(scaled: across_tasks.Scaled) -> list[dict[str, Any]]:
     return [{name: row.get(name, float("nan")) for name in order} for row in rows]
 
 
-def _statistics(scores: Any, baseline: Any) -> dict[str, Any]:
-    iqm = stats.iqm(scores)
+def _statistics(scores: Any, baseline: Any, settings: int = 1) -> dict[str, Any]:
+    iqm = stats.iqm_among(settings, scores)
     row = {"runs": iqm.runs, "diverged": iqm.diverged}
     row |= {"iqm": iqm.value, "low": iqm.low, "high": iqm.high}
     if baseline is None:

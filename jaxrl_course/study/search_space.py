@@ -1,14 +1,18 @@
 """The values that a search may try for each setting."""
 
 import dataclasses
+import math
 import numbers
 from collections.abc import Mapping
 from typing import Any
+
+import numpy as np
 
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.settings import checked
 from jaxrl_course.experiment import sweeps
 from jaxrl_course.experiment.definition import Experiment
+from jaxrl_course.experiment.pitfalls import check_parameters
 
 Draw = dict[str, int | float]  # a number from each range, and a place in each list of choices
 
@@ -39,6 +43,8 @@ class SearchSpace:
         ]
         extremes = dataclasses.replace(experiment, sweep=ends)
         extremes.check_optimizers()
+        for variant in extremes.variants:
+            check_parameters(variant.task)
         # Whether every trial can share one compiled program.
         self.is_traced = len(extremes.groups) == 1
 
@@ -71,6 +77,24 @@ class SearchSpace:
 
         return {name: one(axis) for name, axis in self.axes.items()}
 
+    @property
+    def size(self) -> Any:
+        """How many different draws there are."""
+        return math.prod(
+            len(x) if (x := _places(axis)) else math.inf for axis in self.axes.values()
+        )
+
+    def at_random(self, random: np.random.Generator) -> Draw:
+        def one(axis: Any) -> int | float:
+            places = _places(axis)
+            return (
+                places[random.integers(len(places))]
+                if places
+                else random.uniform(axis.low, axis.high)
+            )
+
+        return {name: one(axis) for name, axis in self.axes.items()}
+
     def settings(self, draw: Draw) -> sweeps.Point:
         return self._looked_up(draw, self.axes)
 
@@ -91,6 +115,13 @@ class SearchSpace:
     @staticmethod
     def _looked_up(draw: Draw, axes: dict[str, Any]) -> sweeps.Point:
         return {k: x[int(draw[k])] if isinstance(x, list) else draw[k] for k, x in axes.items()}
+
+
+def _places(axis: Range | list[Any]) -> range | None:
+    """The draws of an axis, unless it is a range of floats."""
+    if isinstance(axis, list):
+        return range(len(axis))
+    return range(int(axis.low), int(axis.high) + 1) if axis.whole else None
 
 
 def _takes_whole_numbers(owner: Any, setting: str, bounds: tuple[Any, ...]) -> bool:

@@ -10,11 +10,13 @@ from jaxrl_course.analysis.across_tasks import References, checked_references
 from jaxrl_course.analysis.named_results import numbered
 from jaxrl_course.catalog import registry
 from jaxrl_course.catalog.presets import preset_steps
-from jaxrl_course.core.errors import InputError
+from jaxrl_course.core.errors import InputError, SimulatorError
 from jaxrl_course.core.settings import POSITIVE, checked, unknown
 from jaxrl_course.experiment.definition import Experiment
 from jaxrl_course.experiment.launch import carry_out
-from jaxrl_course.experiment.stored import with_the_folders_seeds
+from jaxrl_course.experiment.pitfalls import check_new
+from jaxrl_course.experiment.seeds import checked_seeds
+from jaxrl_course.experiment.stored import confirm, with_the_folders_seeds
 from jaxrl_course.storage.folder import SUITE, Folder
 from jaxrl_course.storage.study_folder import StudyFolder
 from jaxrl_course.study import suite_report
@@ -49,7 +51,7 @@ def suite(
     for name in steps if isinstance(steps, Mapping) else ():
         if name not in tasks:
             raise unknown("task in steps", name, tasks)
-    seeds = list(seeds) if isinstance(seeds, Iterable) else seeds
+    seeds = checked_seeds(seeds)
     sizes = checked("eval_episodes", eval_episodes, "int", POSITIVE), 100, evaluations
     store = StudyFolder(directory, SUITE, (RUNS, *suite_report.FILES))
 
@@ -59,22 +61,29 @@ def suite(
         wanted = steps.get(task_name) if isinstance(steps, Mapping) else steps
         budget = equal_steps(wanted, agents.values(), task)
         for name, agent in agents.items():
-            folder = Folder(store.path / RUNS / _file_name(name) / _file_name(task_name))
+            folder = Folder(store.path / RUNS / _file_name(name) / _file_name(task_name), True)
             experiment = Experiment.of(_for_task(agent, task), task, budget, seeds, None, *sizes)
             experiment.check()  # All are checked before any is trained.
             planned[name, task_name] = experiment, folder
 
     results: suite_report.Results = {name: {} for name in agents}
+    failure = None
     with store.claimed():
+        for pair, (experiment, folder) in planned.items():  # before anything is written
+            planned[pair] = (experiment := with_the_folders_seeds(folder, experiment)), folder
+            confirm(folder, experiment) if folder.begun else check_new(experiment)
         places = [
             {"agent": name, "task": task, "folder": folder.path.relative_to(store.path).as_posix()}
             for (name, task), (_, folder) in planned.items()
         ]
         store.write({"runs": places, "references": references})
         for (name, task), (experiment, folder) in planned.items():
-            results[name][task] = carry_out(
-                with_the_folders_seeds(folder, experiment), folder, **options
-            )
+            try:
+                results[name][task] = carry_out(experiment, folder, **options)
+            except SimulatorError as error:  # The other pairs go on.
+                failure = failure or error
+        if failure:
+            raise failure
         suite_report.write(store, results, references)
     return results
 

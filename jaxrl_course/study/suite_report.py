@@ -30,7 +30,7 @@ def write(store: StudyFolder, results: Results, references: References | None) -
         rows.append([str(task), *(_cell(row) for row in own.itertuples())])
     note = (
         "Interquartile means of the final return, with 95% bootstrap intervals where there are "
-        f"enough runs. The last row scales each task by the {overall['scale'][0]}."
+        "enough runs. The last row scales each task by its references, and is empty without them."
     )
     store.write_text("table.md", paper_tables.markdown(rows, note))
     store.write_text("table.tex", paper_tables.latex(rows, note))
@@ -57,6 +57,8 @@ def _cell(row: Any) -> str:
     def number(x: float) -> str:
         return f"{x:,.0f}" if abs(x) >= 1000 else f"{x:.3g}".replace("1e+03", "1,000")
 
+    if np.isnan(row.iqm):
+        return "-"
     interval = "" if np.isnan(row.low) else f" [{number(row.low)}, {number(row.high)}]"
     return number(row.iqm) + interval + f" ({row.diverged} diverged)" * bool(row.diverged)
 

@@ -11,7 +11,7 @@ from jaxrl_course.experiment.describe import describe, differences
 from jaxrl_course.storage.folder import SEARCH, Folder
 from jaxrl_course.storage.study_folder import StudyFolder
 from jaxrl_course.study.search_space import SearchSpace
-from jaxrl_course.study.trials import REFUSED, Trial
+from jaxrl_course.study.trials import COMPLETE, FINALIST, REFUSED, Trial
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -31,8 +31,7 @@ class TrialBook:
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as stack:
             if self.store and (record := stack.enter_context(self.store.claimed())):
-                self.trials = self._read(self.store, record)
-                self.store.folder.write_table(TABLE, self.table())
+                self.note(self._read(self.store, record))
             self.lock = stack.pop_all()
         return self
 
@@ -48,7 +47,7 @@ class TrialBook:
             self.store.folder.write_table(TABLE, self.table())
 
     def run_folder(self, name: str) -> Folder | None:
-        return self.store and Folder(self.store.path / name)
+        return self.store and Folder(self.store.path / name, in_a_study=True)
 
     def table(self) -> "pd.DataFrame":
         import pandas as pd
@@ -75,8 +74,10 @@ class TrialBook:
 
     def _read(self, store: StudyFolder, record: dict[str, Any]) -> list[Trial]:
         try:
-            found = list(differences(record["search"], self._identity()))
-            trials = [Trial(**row) for row in record["trials"]]
+            stored, trials = record["search"], [Trial(**row) for row in record["trials"]]
+            grows = self.plan["trials"] > stored["trials"]  # A batch's size follows the trials.
+            plan = {name: self.plan[name] for name in ("trials", "batch") if grows}
+            found = list(differences(stored | plan, self._identity()))
         except (KeyError, TypeError) as error:
             raise store.damaged(error) from error
         if found:
@@ -84,4 +85,11 @@ class TrialBook:
                 f"{store.path} holds a different search: {'; '.join(found)}. "
                 "Choose another directory."
             )
-        return trials
+        if not grows:
+            return trials
+        # The final is run again among all the trials, and may have another winner to confirm.
+        if (confirmed := store.path / CONFIRMED).exists() and store.folder.writes:
+            confirmed.rename(store.path / f"{CONFIRMED}-after-{stored['trials']}-trials")
+        seeds = len(self.space.experiment.seeds)
+        trials = [x._replace(returns=x.returns[:seeds]) for x in trials]
+        return [x._replace(state=COMPLETE) if x.state == FINALIST else x for x in trials]

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxrl_course.analysis.stats import middle_mean
-from jaxrl_course.core.errors import InputError
+from jaxrl_course.core.errors import InputError, SimulatorError
 from jaxrl_course.experiment.launch import carry_out
 from jaxrl_course.experiment.stage import Stage
 from jaxrl_course.study.search_space import Draw, SearchSpace
@@ -54,7 +54,17 @@ def race(
         stage = Stage([run for runs in going.values() for run in runs], width, share, paused)
         with warnings.catch_warnings():  # The table says the first, and the manual the second.
             warnings.filterwarnings("ignore", ".* runs diverged|A Gymnasium environment cannot")
-            result = carry_out(experiment, None, stage, progress=False, **options)
+            try:
+                result = carry_out(experiment, None, stage, progress=False, **options)
+            except SimulatorError as error:  # Only the runs that met it have no return.
+                result = getattr(error, "result", None)
+                if (
+                    result is None
+                    or isinstance(error, InputError)
+                    or np.isnan(result.returns).all()
+                ):
+                    raise
+                warnings.warn(f"A trial counts as diverged, since {error}", stacklevel=1)
         paused = {run: outcome for outcome in result._outcomes for run in outcome.runs}
         returns = [None if np.isnan(x) else float(x) for x in result.returns]
         for place, runs in going.items():
@@ -65,7 +75,10 @@ def race(
         ranks = sorted(trials[place].rank for place in going)
         # A trial that ties with the median goes on, since nothing yet tells them apart.
         median = ranks[len(ranks) // 2]
-        going = {place: runs for place, runs in going.items() if trials[place].rank >= median}
+        whole = set(np.flatnonzero(result.diverged | ~np.isnan(result.returns)))
+        going = {
+            x: runs for x, runs in going.items() if trials[x].rank >= median and whole >= {*runs}
+        }
     return trials
 
 

@@ -8,14 +8,18 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
+import numpy as np
 from tqdm.auto import tqdm
 
 from jaxrl_course.backends.hardware import Hardware
 from jaxrl_course.core.imports import import_extra
+from jaxrl_course.core.limits import RUNS, SETTINGS, within
 from jaxrl_course.core.settings import POSITIVE, checked
 from jaxrl_course.envs.check import check_indices
 from jaxrl_course.experiment.definition import Experiment
 from jaxrl_course.experiment.launch import carry_out
+from jaxrl_course.experiment.memory import check_count
+from jaxrl_course.experiment.pitfalls import check_new
 from jaxrl_course.experiment.result import Result
 from jaxrl_course.experiment.stage import Stage
 from jaxrl_course.study.search_space import Draw, SearchSpace
@@ -45,23 +49,23 @@ def tune(
     Args:
         space: For each setting, `(low, high)`, `(low, high, "log")` or a list of choices.
         trials: How many settings to try, each on all of `seeds`. The best four then get twice
-            as many more.
+            as many more. None is tried twice, so a small space takes fewer.
         batch: Trials that train together. Optuna learns only between batches. By default, a
             quarter of the trials, and at least 8.
         prune: Stop the poorer half of a batch after a third of the steps, and again after two.
         confirm: How many new seeds train the winner, and the untuned agent beside it.
-        directory: Where each batch is noted. The same call goes on from there.
+        directory: Where each batch is noted. The same call, or one with more trials, goes on.
 
     The other arguments are those of `run`.
     """
     experiment = Experiment.of(agent, task, steps, seeds, None, eval_episodes, 100)
     checked("eval_episodes", eval_episodes, "int", POSITIVE)
-    count = checked("trials", trials, "int", POSITIVE)
-    confirm = checked("confirm", confirm, "int", POSITIVE)
+    count, confirm = within("trials", trials, SETTINGS), within("confirm", confirm, RUNS)
     size = min(count, checked("batch", batch, "int | None", POSITIVE) or max(8, -(-count // 4)))
     prune, searched = checked("prune", prune, "bool"), SearchSpace(space, experiment)
     experiment.check()
     check_indices(experiment.task)
+    check_count(dataclasses.replace(experiment, sweep=[{}] * size))
     # Three sets of seeds: for the trials, twice as many for the final, and for the confirmation.
     used = len(experiment.seeds)
     later = experiment.grown(None, 3 * used + confirm).seeds[used:]
@@ -71,6 +75,9 @@ def tune(
 
     plan = {"trials": count, "batch": size, "prune": prune, "confirm": confirm}
     with TrialBook(directory, searched, plan) as book:
+        if not book.trials:
+            check_new(dataclasses.replace(experiment, seeds=later))
+        count = min(count, searched.size)
         with tqdm(total=count, initial=len(book.trials), unit="trial", disable=not shown) as bar:
             while len(book.trials) < count:
                 draws = _ask(optuna, searched, book.trials, min(size, count - len(book.trials)))
@@ -106,7 +113,8 @@ def _width(space: SearchSpace, batch: int, prune: bool) -> int:
 def _ask(optuna: Any, space: SearchSpace, told: list[Trial], count: int) -> list[Draw]:
     """The next trials follow from those told alone, so a search that resumes asks for the same."""
     distributions, states = space.distributions(optuna), optuna.trial.TrialState
-    sampler = optuna.samplers.TPESampler(seed=(space.experiment.seeds[0] + len(told)) % 2**32)
+    seed = (space.experiment.seeds[0] + len(told)) % 2**32
+    sampler, random = optuna.samplers.TPESampler(seed=seed), np.random.default_rng(seed)
     with _quietly(optuna):
         study = optuna.create_study(direction="maximize", sampler=sampler)
     for trial in told:
@@ -121,7 +129,14 @@ def _ask(optuna: Any, space: SearchSpace, told: list[Trial], count: int) -> list
                 **outcome,
             )
         )
-    return [study.ask(distributions).params for _ in range(count)]
+    tried, draws = {frozenset(trial.draw.items()) for trial in told}, []
+    while len(draws) < count:  # A setting that comes again would only repeat its score.
+        draw = study.ask(distributions).params
+        while frozenset(draw.items()) in tried:
+            draw = space.at_random(random)
+        tried.add(frozenset(draw.items()))
+        draws.append(draw)
+    return draws
 
 
 @contextlib.contextmanager

@@ -113,7 +113,7 @@ def test_a_table_as_people_save_it(text, tmp_path):
         (CLEAN.replace("4,", '"1,234",'), "row 3, column chosen_a: the comma"),
         (CLEAN.replace("1.5", "1,5"), "row 2 has more cells"),
         (CLEAN.replace(".", ","), "does not fit its header"),
-        (CLEAN + "Total,5.5,2.5,1.25,4\n", "row 4: remove the summary row"),
+        (CLEAN + "Total,9,2.5,1.25,4\n", "row 4 looks like a row of totals"),
         (CLEAN.split("\n")[0], "no rows"),
         ("", "no header"),
         (CLEAN.encode() + b"\x81\x8d\xff", "not text"),

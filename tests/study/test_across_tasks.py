@@ -63,11 +63,13 @@ def test_hand_worked_numbers(results):
     assert np.interp(0.5, *line.get_data()) == 5 / 8
 
 
-def test_without_references_the_runs_set_the_scale_and_it_says_so(results):
+def test_without_references_only_what_needs_no_scale_is_given(results):
     table = rl.compare(results)
-    assert table.attrs["references"] == {"Left": (0, 100), "Right": (-8, 0)}
-    assert set(table["scale"]) == {"range of these runs"}
-    assert table["iqm"][0] == pytest.approx((0.1 + 0.2 + 0.25 + 0.3) / 4)
+    assert set(table["scale"]) == {"none"}
+    assert table[["iqm", "low", "high", "above_0.5"]].isna().all(axis=None)
+    assert table["beats_baseline"][1] == (14.5 + 11.5) / 32
+    panels = rl.plotting.performance_profiles(results).axes
+    assert [ax.get_title() for ax in panels] == ["Left", "Right"]
 
 
 def test_tasks_are_resampled_apart():

@@ -21,6 +21,7 @@ from jaxrl_course.envs.wrappers import StackObservations, Wrapper, unwrapped
 from jaxrl_course.networks.modules import is_image
 from jaxrl_course.networks.policy import Policy
 from jaxrl_course.rollout.modes import collect
+from jaxrl_course.storage.files import local_path
 
 SIZE, MOST_FRAMES = 320, 1000
 BLUE, GREY, ORANGE = "#1f77b4", "#888888", "#e8892b"
@@ -128,7 +129,7 @@ def _save(frames: list[Image.Image], path: str | os.PathLike[str], pause: int) -
 def render(policy: Policy, task: Any, path: str | os.PathLike[str], seed: int = 0) -> float:
     """Write one deterministic episode as a GIF of up to 1,000 frames, and return its return."""
     if isinstance(path, str | os.PathLike):
-        _check_replaceable(Path(path))
+        _check_replaceable(path := local_path(path))
     check_type("policy", policy, Policy, "an rl.Policy, such as result.policy() returns")
     task = make(task)
     inner = unwrapped(task)

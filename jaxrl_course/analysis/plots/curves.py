@@ -9,8 +9,8 @@ from scipy.special import stdtrit
 
 from jaxrl_course.analysis.named_results import only
 from jaxrl_course.analysis.plots.style import Series, axes, legend, panels, plain, series
-from jaxrl_course.core.errors import InputError
-from jaxrl_course.core.settings import unknown
+from jaxrl_course.analysis.stats import middle_mean
+from jaxrl_course.core.settings import checked, one_of, unknown
 
 _PPO_METRICS = (
     "episode_return",
@@ -21,19 +21,22 @@ _PPO_METRICS = (
     "value_loss",
 )
 
+_BANDS = {"median": "median and quartiles", "mean": "mean and 95% interval"}
+_BANDS["iqm"] = "interquartile mean and quartiles"
+
 
 def learning_curves(
     results: Any, metric: str = "episode_return", *, average: str = "median", ax: Any = None
 ) -> Figure:
     """A metric for one `Result` or several, one line for each sweep setting.
 
-    The `average` over runs is the median, in a band between the quartiles, or the mean, in its
-    95% interval. A run that diverged is drawn until it did, and counted in the legend.
+    The `average` over runs is the `median` or the `iqm`, in a band between the quartiles, or the
+    `mean`, in its 95% interval. A run that diverged is counted in the legend. It is drawn until it
+    did or, in the `iqm`, ranks last from then on, as in every table.
     Evaluations during training are dots on a dashed line.
     Of more than ten lines, the five with the best final returns are named, and the rest are grey.
     """
-    if average not in ("median", "mean"):
-        raise InputError(f"average must be median or mean, got {average!r}.")
+    checked("average", average, "str", one_of(*_BANDS))
     lines, ax, dots = series(results), axes(ax), ""
     for drawn in lines:
         result, _, style = drawn
@@ -53,9 +56,8 @@ def learning_curves(
             looks = {"color": line.get_color(), "zorder": line.get_zorder(), "linewidth": 0.8}
             ax.plot(middle.index, middle, "o--", markersize=4, **looks)
         dots = "; dots are evaluations" if evaluated else dots
-    band = "median and quartiles" if average == "median" else "mean and 95% interval"
     ax.set(xlabel="steps", ylabel=plain(metric.replace("_", " ")))
-    ax.set_title(f"{band} over runs{dots}", loc="right", fontsize="small", color="0.4")
+    ax.set_title(f"{_BANDS[average]} over runs{dots}", loc="right", fontsize="small", color="0.4")
     ax.xaxis.set_major_formatter(EngFormatter(sep=""))
     legend(ax)
     return ax.figure
@@ -65,11 +67,19 @@ def _over_runs(drawn: Series, table: Any, name: str, average: str) -> tuple[Any,
     """The average of a column by step, and the two edges of its band."""
     rows = table[table["run"].between(drawn.runs[0], drawn.runs[-1])]
     died = drawn.result.runs["diverged_at_step"].to_numpy(float, na_value=float("inf"))
-    values = rows[rows["step"] < died[rows["run"]]].dropna(subset=name).groupby("step")[name]
-    if average == "median":
-        return values.median(), values.quantile(0.25), values.quantile(0.75)
-    middle, half = values.mean(), stdtrit(values.count() - 1, 0.975) * values.sem()
-    return middle, middle - half, middle + half
+    runs = rows.pivot(index="step", columns="run", values=name)
+    # Each run stands at its latest value, so that no point is of the quick runs alone.
+    dead = runs.index.to_numpy()[:, None] >= died[runs.columns]
+    latest = runs.ffill().mask(dead)
+    shown = runs.mask(dead).notna().any(axis=1) & (latest.notna() | dead).all(axis=1)
+    values = latest[shown].T
+    if average == "mean":
+        middle, half = values.mean(), stdtrit(values.count() - 1, 0.975) * values.sem()
+        return middle, middle - half, middle + half
+    middle = values.median()
+    if average == "iqm":
+        middle[:] = middle_mean(values.fillna(-float("inf")).to_numpy().T)
+    return middle, values.quantile(0.25), values.quantile(0.75)
 
 
 def diagnostics(result: Any) -> Figure:
@@ -94,8 +104,8 @@ def diagnostics(result: Any) -> Figure:
     return grid[0].figure
 
 
-def by_task(results: dict[str, dict[str, Any]]) -> Figure:
-    """A panel of returns for each task. The results are by name, and then by task."""
+def by_task(results: dict[str, dict[str, Any]], draw: Any = None) -> Figure:
+    """A panel for each task: by default, of returns. The results are by name, and then by task."""
     tasks = list(next(iter(results.values())))
     columns = min(3, len(tasks))
     grid = panels(-(-len(tasks) // columns), columns, (4.6, 3.2))
@@ -104,11 +114,15 @@ def by_task(results: dict[str, dict[str, Any]]) -> Figure:
     for ax, task in zip(grid, tasks, strict=False):
         own = {name: x[task] for name, x in results.items()}
         # An agent that learns from logs has no returns to draw, unless it was evaluated.
-        drawn = {k: x for k, x in own.items() if "episode_return" in x.curves or len(x.evaluations)}
+        drawn = {
+            k: x
+            for k, x in own.items()
+            if draw or "episode_return" in x.curves or len(x.evaluations)
+        }
         ax.set_prop_cycle(
             color=[to_hex(f"C{i}") for i, name in enumerate(own) if name in drawn] or ["k"]
         )
-        learning_curves(drawn, ax=ax)
+        draw(drawn, ax=ax) if draw else learning_curves(drawn, average="iqm", ax=ax)
         ax.figure.suptitle(ax.get_title("right"), x=0.99, ha="right", size="small", color="0.4")
         ax.set_title("", loc="right")
         ax.set_title(plain(task))

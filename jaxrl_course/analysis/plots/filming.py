@@ -6,7 +6,6 @@ from typing import Any
 import jax
 
 from jaxrl_course.core.errors import InputError
-from jaxrl_course.core.limits import EPISODE_STEPS
 from jaxrl_course.core.trees import take
 from jaxrl_course.core.types import Key, Tree
 from jaxrl_course.envs.adapters.brax_task import BraxTask
@@ -16,8 +15,8 @@ from jaxrl_course.envs.host.session import Session
 from jaxrl_course.envs.task import Task
 from jaxrl_course.envs.wrappers import Wrapper, unwrapped
 from jaxrl_course.networks.policy import Policy
-from jaxrl_course.rollout.episodes import episode_keys, task_keys
-from jaxrl_course.rollout.lanes import RETURN, Lanes, start_lanes, step_lanes
+from jaxrl_course.rollout.episodes import episode_keys, step_episodes
+from jaxrl_course.rollout.lanes import RETURN, Lanes, start_lanes
 
 
 def filmed(policy: Policy, task: Task, key: Key, most: int) -> tuple[list[Picture], int, float]:
@@ -65,9 +64,7 @@ def _play(
 
     @jax.jit
     def step(task: Task, policy: Policy, lanes: Lanes) -> tuple[Lanes, Any]:
-        lanes, transition = step_lanes(
-            task, policy, lanes, None, task_keys(keys, lanes.time), None, EPISODE_STEPS
-        )
+        lanes, transition = step_episodes(task, policy, lanes, keys, False)
         return lanes, transition.done[0]
 
     lanes, done = jax.jit(start_lanes, static_argnums=3)(task, policy, reset_keys, True), False

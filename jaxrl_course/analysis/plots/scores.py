@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 
 from jaxrl_course.analysis import across_tasks, stats
 from jaxrl_course.analysis.named_results import by_name, check_evaluated, only
+from jaxrl_course.analysis.plots.curves import by_task
 from jaxrl_course.analysis.plots.style import Series, axes, legend, panels, plain, series, short
 from jaxrl_course.core.errors import InputError
 
@@ -48,12 +49,17 @@ def sweep_heatmap(result: Any, *, ax: Any = None) -> Figure:
 def performance_profiles(results: Any, *, references: Any = None, ax: Any = None) -> Figure:
     """For each return, the share of runs above it, in a 95% bootstrap band.
 
-    Results on several tasks, and their `references`, are as for `compare`.
+    Results on several tasks, and their `references`, are as for `compare`. Without references,
+    each task has a panel of its own.
     """
-    if across_tasks.spans_tasks(results, references):
+    if across_tasks.spans_tasks(results, references) and references is None:
+        if ax is not None:
+            raise InputError("One profile over several tasks needs references, to scale them.")
+        return by_task(across_tasks.by_task(results), performance_profiles)
+    if references is not None:
         scaled = across_tasks.scaled(results, references)
         lines = [Series(None, range(0), {"label": plain(name)}) for name in scaled.scores]
-        scores, label = list(scaled.scores.values()), f"return, scaled by the {scaled.scale}"
+        scores, label = list(scaled.scores.values()), "return, scaled by the references"
     else:
         for name, result in by_name(results).items():
             check_evaluated(result, name)
@@ -77,7 +83,8 @@ def performance_profiles(results: Any, *, references: Any = None, ax: Any = None
 def intervals(table: Any) -> Figure:
     """From `compare` over tasks: each interquartile mean, and its chance of beating the first."""
     names, rival = [plain(name) for name in table["name"]], "beats_baseline" in table
-    shown = [(("iqm", "low", "high"), f"interquartile mean, scaled by the {table['scale'][0]}")]
+    scaled = table["scale"][0] == "references" or not rival
+    shown = [(("iqm", "low", "high"), "interquartile mean, scaled by the references")] * scaled
     shown += [
         (("beats_baseline", "beats_low", "beats_high"), f"chance of beating {names[0]}")
     ] * rival
@@ -91,8 +98,8 @@ def intervals(table: Any) -> Figure:
         ax.set_yticks(range(len(names)), names)
         ax.set(xlabel=label, ylim=(len(names) - 0.5, -0.5))
     if rival:
-        grid[1].axvline(0.5, color="0.6", linestyle="--")
-        grid[1].set_xlim(-0.02, 1.02)
+        grid[-1].axvline(0.5, color="0.6", linestyle="--")
+        grid[-1].set_xlim(-0.02, 1.02)
     return grid[0].figure
 
 
