@@ -85,5 +85,5 @@ def __dir__() -> list[str]:
 
 # CPU devices must be asked for before JAX starts, and a script's next import may start it. The
 # `jaxrl` command asks for itself, so that its help does not wait for JAX.
-if not (sys.argv and Path(sys.argv[0]).stem == "jaxrl"):
+if not (sys.argv and Path(sys.argv[0]).stem == "jaxrl") and sys.orig_argv[1:3] != ["-m", __name__]:
     importlib.import_module(f"{__name__}.backends.startup").use_every_core()

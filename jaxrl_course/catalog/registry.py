@@ -9,7 +9,12 @@ from jaxrl_course.catalog import libraries
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.settings import unknown
 from jaxrl_course.envs.adapters import gymnax_task
-from jaxrl_course.envs.check import check_shapes, check_values
+from jaxrl_course.envs.check import (
+    check_default_limit,
+    check_hidden_limit,
+    check_shapes,
+    check_values,
+)
 from jaxrl_course.envs.task import Task
 
 TASKS = {
@@ -130,3 +135,5 @@ def check_task(task: Any) -> None:
     task = make(task)
     check_shapes(task)
     check_values(task)
+    check_default_limit(task)
+    check_hidden_limit(task)

@@ -55,10 +55,12 @@ def check_outputs(args: Arguments) -> None:
     Such arguments are those of type `Path`. A file's folder must exist,
     or be on the way to or inside the run folder that `--out` will make.
     """
+    from jaxrl_course.storage.files import local_path
+
     out = getattr(args, "out", None)
     made = Path(out).expanduser().resolve() if out and isinstance(out, str) else None
     for path in (x for x in vars(args).values() if isinstance(x, Path)):
-        folder = path.resolve().parent
+        folder = local_path(path).resolve().parent
         will_exist = made and (made.is_relative_to(folder) or folder.is_relative_to(made))
         if path.is_dir() or not (folder.is_dir() or will_exist):
             raise InputError(f"{path} must be a file in a folder that exists.")

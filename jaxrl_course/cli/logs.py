@@ -68,9 +68,8 @@ def reward_model(args: Arguments) -> None:
     data = preferences.read_comparisons(
         preferences.sample_file() if args.sample else args.file, args.sheet
     )
-    fit = preferences.fit_reward_model(
-        *data, hidden=tuple(args.hidden), test_fraction=args.test_fraction, seed=args.seed
-    )
+    options = {"hidden": tuple(args.hidden), "test_fraction": args.test_fraction, "seed": args.seed}
+    fit = preferences.fit_reward_model(*data, prompts=data.prompts, **options)
     names = ("weights", "intervals", "held_out_accuracy", "train_count", "held_out_count")
     rows = [
         {"feature": name, "weight": fit.weights[name], "95% low": low, "95% high": high}
@@ -107,11 +106,13 @@ def offline(args: Arguments) -> None:
         task = recorded_task(source, args.env)
     else:
         task, args.eval_episodes = dataset.stand_in(), 0
-    train.run_experiment(args, train.task_of(args, task), dataset=dataset)
+    train.run_experiment(args, train.task_of(args.task, task), dataset=dataset)
 
 
 def estimate(args: Arguments) -> None:
     """Estimate a trained policy's value from another policy's logs."""
     dataset, (policy, _) = _dataset(args), folders.policy_and_task(args)
+    if learned_from := getattr(rl.load(args.directory).agent(), "dataset", None):
+        dataset = dataset._in_the_order_of(learned_from)
     found = rl.evaluate_offline(dataset, policy, args.gamma, deterministic=not args.stochastic)
     show(args, found.to_dict("index"), lambda: table(found.reset_index()))

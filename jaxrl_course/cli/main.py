@@ -4,6 +4,7 @@ import argparse
 import atexit
 import gc
 import os
+import signal
 import sys
 import warnings
 from collections.abc import Sequence
@@ -31,6 +32,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     A bug is raised.
     """
+    if argv is None and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        # An import or a finaliser can swallow KeyboardInterrupt. Training puts its own in place.
+        signal.signal(signal.SIGINT, lambda *_: os._exit(130))
     # Importing and tracing make many objects and little garbage. Looking for it among them, as
     # the command goes and again as it exits, would take a third of a short run.
     gc.set_threshold(100_000, 50, 100)

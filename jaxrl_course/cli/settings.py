@@ -1,7 +1,9 @@
 """An agent's settings as flags, and NAME=VALUE pairs."""
 
 import argparse
-import json
+import contextlib
+import re
+from collections.abc import Iterable
 from typing import Any
 
 from jaxrl_course.cli.arguments import Arguments, start_jax
@@ -11,16 +13,39 @@ _PREFIX = "setting:"
 
 
 def value(text: str) -> Any:
-    """A number, true, false, none, a JSON list, sizes such as 64x64, or else the text itself."""
+    """A number, true, false, none, JSON, or else the text itself."""
+    from jaxrl_course.core.limits import from_json  # It imports JAX, for which help need not wait.
+
     words = {"true": True, "false": False, "none": None}
     if text.lower() in words:
         return words[text.lower()]
-    for convert in (int, float, json.loads, lambda text: [int(size) for size in text.split("x")]):
-        try:
+    for convert in (int, float, from_json):
+        with contextlib.suppress(ValueError):
             return convert(text)
-        except ValueError:
-            continue
     return text
+
+
+def value_of(name: str, text: str, agent: Any, task: Any) -> Any:
+    """`value`, in the light of what the setting is now: text stays text, and 64x64 is sizes."""
+    owner, _, rest = name.partition(".")
+    own, theirs = ({} if x is None else x.settings() for x in (agent, task))
+    known = {"agent": own, "task": theirs}.get(owner, {}) if rest else {}
+    now, text = known.get(rest, (theirs | own).get(name)), text.strip()
+    if isinstance(now, str) and text != "null" and name.removeprefix("agent.") not in own:
+        return text
+    sized = isinstance(now, tuple | list) and re.fullmatch(r"\d+(x\d+)+", text)
+    return _sizes(text) if sized or name.removeprefix("agent.") == "hidden" else value(text)
+
+
+def values_of(texts: Iterable[tuple[str, str]], agent: Any, task: Any) -> dict[str, Any]:
+    return {name: value_of(name, text, agent, task) for name, text in texts}
+
+
+def _sizes(text: Any) -> list[Any]:
+    found = value(text) if isinstance(text, str) else text
+    if isinstance(found, str):
+        return [value(size) for size in re.split("[x,]", found)]
+    return found if isinstance(found, list) else [found]
 
 
 def pair(text: str) -> tuple[str, str]:
@@ -30,24 +55,16 @@ def pair(text: str) -> tuple[str, str]:
     return name.replace("-", "_"), rest
 
 
-def pairs(text: str) -> dict[str, Any]:
+def pairs(text: str) -> list[tuple[str, str]]:
     """NAME=VALUE pairs between commas, or none at all."""
-    found = [pair(item.strip()) for item in text.split(",") if item.strip()]
-    return {name: value_of(name, rest) for name, rest in found}
-
-
-def value_of(name: str, text: str) -> Any:
-    """`value`, where one size is a list of hidden layers."""
-    return _sizes(value(text.strip())) if name == "hidden" else value(text.strip())
-
-
-def _sizes(found: Any) -> list[Any]:
-    return found if isinstance(found, list) else [found]
+    return [pair(item.strip()) for item in text.split(",") if item.strip()]
 
 
 def add_flags(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
     """Give `parser` a flag for each setting of the agent that `arguments` name."""
-    words = [word for word in arguments if not word.startswith("-")]
+    valued = {flag for x in parser._actions if x.nargs != 0 for flag in x.option_strings}
+    after = zip(["", *arguments], arguments, strict=False)
+    words = [word for before, word in after if before not in valued and not word.startswith("-")]
     if not words:
         return
     start_jax()
@@ -75,15 +92,14 @@ def add_flags(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
 def agent_settings(args: Arguments) -> dict[str, Any]:
     given = {k.removeprefix(_PREFIX): x for k, x in vars(args).items() if k.startswith(_PREFIX)}
     if "hidden" in given:
-        parts = [value(x.replace(",", "x")) if isinstance(x, str) else x for x in given["hidden"]]
-        given["hidden"] = [size for part in parts for size in _sizes(part)]
+        given["hidden"] = [size for part in given["hidden"] for size in _sizes(part)]
     return given
 
 
-def sweep(args: Arguments) -> dict[str, list[Any]] | list[dict[str, Any]]:
+def sweep(args: Arguments, *owners: Any) -> dict[str, list[Any]] | list[dict[str, Any]]:
     if args.variant and args.sweep:
         raise InputError("Give --sweep for a grid of settings or --variant for a list, not both.")
     lists: dict[str, list[Any]] = {}
     for name, text in args.sweep:
-        lists.setdefault(name, []).extend(value_of(name, item) for item in text.split(","))
-    return args.variant or lists
+        lists.setdefault(name, []).extend(value_of(name, item, *owners) for item in text.split(","))
+    return [values_of(x, *owners) for x in args.variant] or lists

@@ -50,11 +50,12 @@ def tune(args: Arguments) -> None:
 
     The settings that are not searched are flags, as for `jaxrl train`.
     """
-    task = task_of(args, args.env)
+    task = task_of(args.task, args.env)
+    agent = rl.preset(args.agent, task, **settings.agent_settings(args))
     study = rl.tune(
-        rl.preset(args.agent, task, **settings.agent_settings(args)),
+        agent,
         task,
-        {name: _searched(name, text) for name, text in args.search},
+        {name: _searched(name, text, agent, task) for name, text in args.search},
         rl.preset_steps(args.agent, task) if args.steps is None else args.steps,
         args.trials,
         args.seeds,
@@ -68,16 +69,16 @@ def tune(args: Arguments) -> None:
     show(args, data, lambda: str(study))
 
 
-def _searched(name: str, text: str) -> Any:
+def _searched(name: str, text: str, *owners: Any) -> Any:
     if ":" in text:
         return tuple(settings.value(item.strip()) for item in text.split(":"))
-    return [settings.value_of(name, item) for item in text.split(",")]
+    return [settings.value_of(name, item, *owners) for item in text.split(",")]
 
 
 class Entry(NamedTuple):
     name: str
     id: str
-    settings: dict[str, Any]
+    settings: dict[str, str]
 
 
 def _entry(text: str) -> Entry:
@@ -88,7 +89,7 @@ def _entry(text: str) -> Entry:
         raise argparse.ArgumentTypeError(f"put spaces between the names in {text!r}, not commas")
     # A scale can be added or changed later, and must not make the task another one.
     unnamed = re.sub(",reference=[^,]*", "", given)
-    return Entry(name if named else unnamed, id, settings.pairs(rest))
+    return Entry(name if named else unnamed, id, dict(settings.pairs(rest)))
 
 
 def suite(args: Arguments) -> None:
@@ -99,7 +100,6 @@ def suite(args: Arguments) -> None:
     """
     import matplotlib
 
-    from jaxrl_course.catalog import registry
     from jaxrl_course.study.suite import equal_steps
 
     matplotlib.use("agg")
@@ -108,10 +108,10 @@ def suite(args: Arguments) -> None:
             raise InputError("Two agents or tasks have one name. Give each its own: ID,name=TEXT.")
     tasks, steps, references = {}, {}, {}
     for name, id, own in args.tasks:
-        budget, reference = own.pop("steps", args.steps), own.pop("reference", None)
-        if reference is not None:
-            references[name] = _searched(name, str(reference))
-        tasks[name] = registry.with_settings(id, own)
+        budget = settings.value(own.pop("steps")) if "steps" in own else args.steps
+        if "reference" in own:
+            references[name] = _searched(name, own.pop("reference"), None, None)
+        tasks[name] = task_of(list(own.items()), id)
         steps[name] = equal_steps(budget, [agent.id for agent in args.agents], tasks[name])
     results = rl.suite(
         {x.name: functools.partial(_preset, x) for x in args.agents},
@@ -129,4 +129,5 @@ def suite(args: Arguments) -> None:
 
 
 def _preset(agent: Entry, task: Any) -> Any:
-    return rl.preset(agent.id, task).replace(**agent.settings)
+    usual = rl.preset(agent.id, task)
+    return usual.replace(**settings.values_of(agent.settings.items(), usual, None))

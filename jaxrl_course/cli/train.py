@@ -78,11 +78,12 @@ def _host_options(args: Arguments) -> dict[str, Any]:
     return {"checkpoint_seconds": args.checkpoint_seconds, "callback": callback}
 
 
-def task_of(args: Arguments, task: Any) -> Any:
-    """`task` with the settings of `--task`."""
+def task_of(texts: list[tuple[str, str]], task: Any) -> Any:
+    """`task` with settings from the command line."""
     from jaxrl_course.catalog import registry
 
-    return registry.with_settings(task, {name: settings.value(text) for name, text in args.task})
+    usual = registry.make(task) if texts else None
+    return registry.with_settings(task, settings.values_of(texts, None, usual))
 
 
 def train(args: Arguments) -> None:
@@ -90,17 +91,20 @@ def train(args: Arguments) -> None:
 
     Every setting of the agent is a flag: see `jaxrl train AGENT --help`.
     """
-    run_experiment(args, task_of(args, args.env))
+    run_experiment(args, task_of(args.task, args.env))
 
 
 def run_experiment(args: Arguments, task: Any, **objects: Any) -> None:
     first, large = args.first_seed, getattr(args, "accelerator_preset", False)
+    agent = rl.preset(
+        args.agent, task, accelerator=large, **settings.agent_settings(args), **objects
+    )
     result = rl.run(
-        rl.preset(args.agent, task, accelerator=large, **settings.agent_settings(args), **objects),
+        agent,
         task,
         rl.preset_steps(args.agent, task, accelerator=large) if args.steps is None else args.steps,
         range(first, first + args.seeds) if first else args.seeds,
-        sweep=settings.sweep(args),
+        sweep=settings.sweep(args, agent, task),
         start_from=args.start_from,
         directory=args.out,
         evaluations=args.evaluations,

@@ -1,5 +1,7 @@
 """Find what is wrong with a task before anything is compiled."""
 
+import math
+import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -9,6 +11,7 @@ import numpy as np
 from jaxtyping import Array, Bool
 
 from jaxrl_course.core.errors import InputError, one_line
+from jaxrl_course.core.limits import EPISODE_STEPS
 from jaxrl_course.core.trees import cast_like
 from jaxrl_course.core.types import (
     ACTION_MASK,
@@ -22,6 +25,7 @@ from jaxrl_course.envs.adapters import gymnax_step
 from jaxrl_course.envs.adapters.gymnax_task import GymnaxTask
 from jaxrl_course.envs.host.task import HostTask, simulating
 from jaxrl_course.envs.joint_spaces import as_action_space
+from jaxrl_course.envs.multi_agent import MultiAgentTask
 from jaxrl_course.envs.spaces import Indices
 from jaxrl_course.envs.task import Task, actions_of, example_action, reset_task, step_task
 from jaxrl_course.envs.wrappers import unwrapped
@@ -148,14 +152,7 @@ def _play_at_random(
     task: Task, wanted: tuple[str, ...]
 ) -> dict[str, Bool[Array, "episodes steps"]]:
     task = task.for_run(jax.random.key(0))
-    space, agents = actions_of(task), task._agent_axis
-    head = space.distribution(SquashedGaussian())
-
-    def act(obs: Tree, key: jax.Array) -> Tree:
-        output = jnp.zeros((*agents, space.outputs + space.dimensions))
-        if (mask := action_mask(obs)) is not None:
-            output = space.masked(output, mask)
-        return space.from_unit(head.sample(output, head.noise(key, agents, space.outputs)))
+    space = actions_of(task)
 
     def faults(obs: Tree, playing: jax.Array) -> dict[str, jax.Array]:
         finite = jnp.array([jnp.isfinite(x).all() for x in jax.tree.leaves(obs)])
@@ -169,7 +166,7 @@ def _play_at_random(
     def play(key: jax.Array) -> dict[str, jax.Array]:
         def advance(carry: Tree, keys: jax.Array) -> tuple[Tree, dict[str, jax.Array]]:
             state, obs, playing = carry
-            state, step = step_task(task, state, act(obs, keys[0]), keys[1])
+            state, step = step_task(task, state, _random_action(task, obs, keys[0]), keys[1])
             going = playing & ~(step.terminated | step.truncated)
             found = {
                 **{name: x & ~step.terminated for name, x in faults(step.obs, going).items()},
@@ -186,3 +183,67 @@ def _play_at_random(
     keys = jax.random.split(jax.random.key(0), _EPISODES)
     found = jax.lax.map(play, keys[:4]) if isinstance(task, HostTask) else jax.vmap(play)(keys)
     return {name: found[name] for name in wanted}
+
+
+def check_default_limit(task: Task) -> None:
+    """Refuse to cut, by a default that the user never wrote, episodes of a longer fixed length."""
+    inner, limit = unwrapped(task), Task.max_steps_in_episode
+    own = [x for x in type(inner).__mro__ if not x.__module__.startswith("jaxrl_course.")]
+    plain = type(inner).__mro__[len(own)] in (Task, MultiAgentTask)
+    stated = (
+        any("max_steps_in_episode" in vars(x) for x in own) or inner.max_steps_in_episode != limit
+    )
+    if plain and not stated and (length := _fixed_length(inner, EPISODE_STEPS)) > limit:
+        raise InputError(
+            f"Task {task.name}: its episodes last {length:,} steps, and the default time limit "
+            f"would cut them at {limit:,}. Give the class a max_steps_in_episode."
+        )
+
+
+def check_hidden_limit(task: Task) -> None:
+    """gymnax has one flag for every end, so a limit that is not in `params` looks terminal."""
+    inner = unwrapped(task)
+    if isinstance(inner, GymnaxTask) and not inner._cheap:
+        length = _fixed_length(inner, inner.max_steps_in_episode - 1)
+        if length > 1:
+            raise InputError(
+                f"Task {task.name}: every random episode terminates at step {length}. If that is a "
+                "time limit, read it from params.max_steps_in_episode, so that it bootstraps. If "
+                "the horizon is part of the task, train it as it is."
+            )
+
+
+def _fixed_length(task: Task, most: int) -> int:
+    """The step at which a few random episodes all end by themselves, or 0. It plays for seconds."""
+    task, keys = task.for_run(jax.random.key(0)), jax.random.split(jax.random.key(0), 8)
+
+    @jax.jit
+    @jax.vmap
+    def play(carry: Tree) -> tuple[Tree, Bool[Array, "steps"]]:
+        def advance(carry: Tree, _: None) -> tuple[Tree, Array]:
+            state, obs, key = carry
+            key, act_key, step_key = jax.random.split(key, 3)
+            state, step = step_task(task, state, _random_action(task, obs, act_key), step_key)
+            return (state, cast_like(step.obs, obs), key), step.terminated | step.truncated
+
+        return jax.lax.scan(advance, carry, length=_STEPS)
+
+    carry, deadline = jax.jit(jax.vmap(lambda key: (*reset_task(task, key), key)))(keys), math.inf
+    for start in range(0, most, _STEPS):
+        carry, ended = play(carry)
+        ended, deadline = np.asarray(ended)[:, : most - start], min(deadline, time.monotonic() + 1)
+        if ended.any() or time.monotonic() > deadline:
+            first = int(ended.any(0).argmax())
+            return start + first + 1 if ended[:, first].all() else 0
+    return 0
+
+
+def _random_action(task: Task, obs: Tree, key: jax.Array) -> Tree:
+    space, agents = actions_of(task), task._agent_axis
+    head, output = (
+        space.distribution(SquashedGaussian()),
+        jnp.zeros((*agents, space.outputs + space.dimensions)),
+    )
+    if (mask := action_mask(obs)) is not None:
+        output = space.masked(output, mask)
+    return space.from_unit(head.sample(output, head.noise(key, agents, space.outputs)))

@@ -10,7 +10,8 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxrl_course.backends import random
 from jaxrl_course.core.errors import InputError
-from jaxrl_course.core.settings import UNIT, setting
+from jaxrl_course.core.limits import CELLS, within
+from jaxrl_course.core.settings import NON_NEGATIVE, UNIT, setting
 from jaxrl_course.core.types import Key, TimeStep
 from jaxrl_course.envs.finite import Tables, Transitions
 from jaxrl_course.envs.spaces import Discrete, Grid
@@ -30,10 +31,11 @@ class Layout(NamedTuple):
     terminal: Bool[np.ndarray, "S"]
 
 
-@functools.cache
+@functools.lru_cache(maxsize=64)
 def parse(text: str) -> Layout:
     lines = text.removeprefix("\ufeff").upper().replace("/", "\n").splitlines()
     rows = ["".join(line.split()) for line in lines if line.strip()]
+    within("The number of cells in layout", sum(map(len, rows)), CELLS, NON_NEGATIVE)
     for number, row in enumerate(rows, 1):
         if strange := set(row) - set("SGTC#."):
             raise InputError(f"layout row {number} has {min(strange)!r}; use {LEGEND}.")

@@ -73,6 +73,11 @@ def form_of(policy: Policy) -> dict[str, str]:
     form = {
         "observation": str(inputs.structure.unflatten(shapes)),
         "action": str(space) if isinstance(space, Indices) else f"{space.outputs} numbers",
+        "the actions' bounds": str(space),
+        "the scaling of images": str(
+            [bool(x.high.max() == 255) for x in inputs.spaces if inputs.is_image(x)]
+        ),
+        "infer_images": str(inputs.moves_channels),
         "distribution": type(policy.head).__name__,
         "network": type(torso).__name__,
     }

@@ -50,6 +50,15 @@ class Chunks:
             while unreported:
                 enough |= self.reporter.report(unreported.pop())
 
+        def evaluate() -> None:
+            try:
+                judge.during_training(run.state, done)
+            except BaseException:  # The training so far is kept, and a resume evaluates it.
+                keeper.keep(wave.number, judge, run, done, score=False)
+                raise
+
+        if judge.is_due(judge.latest, done):
+            evaluate()
         while done < until:
             with keeper.timed("train_seconds"):
                 start, limit = done, min(judge.next_due(done), until)
@@ -58,7 +67,7 @@ class Chunks:
                 report()
                 run, done, size = finish()
             if evaluated := judge.is_due(start, done):
-                judge.during_training(run.state, done)
+                evaluate()
             with keeper.timed("train_seconds"):
                 (due,) = agree(keeper.due())
                 later = ahead and not (due or evaluated or done >= until)

@@ -14,6 +14,7 @@ from jaxrl_course.agents.neural import NeuralAgent
 from jaxrl_course.agents.optimizers import REPLACED_SETTINGS, NotPassedIn, Optimizer
 from jaxrl_course.catalog import presets, registry
 from jaxrl_course.core.errors import InputError
+from jaxrl_course.core.limits import EPISODES, POINTS, RUNS, SETTINGS, within
 from jaxrl_course.core.settings import NON_NEGATIVE, POSITIVE, checked, unknown
 from jaxrl_course.envs.check import check_shapes
 from jaxrl_course.envs.task import Task
@@ -95,17 +96,21 @@ class Experiment:
             checked("steps", steps, "int", POSITIVE),
             checked_seeds(seeds),
             sweeps.checked_sweep(sweep),
-            checked("eval_episodes", eval_episodes, "int", NON_NEGATIVE),
-            checked("log_points", log_points, "int", POSITIVE),
+            within("eval_episodes", eval_episodes, EPISODES, NON_NEGATIVE),
+            within("log_points", log_points, POINTS),
             checked("evaluations", evaluations, "int", NON_NEGATIVE),
         )
         if experiment.evaluations and not experiment.eval_episodes:
             raise InputError("evaluations needs eval_episodes above 0.")
-        if isinstance(experiment.sweep, list):
-            for place, label in enumerate(experiment.labels):
-                if label in experiment.labels[:place]:
-                    raise InputError(f"sweep lists the settings {label} twice.")
+        for label in sweeps.repeated(
+            experiment.labels if isinstance(experiment.sweep, list) else []
+        ):
+            raise InputError(f"sweep lists the settings {label} twice.")
         return experiment
+
+    def __post_init__(self) -> None:
+        within("the size of the sweep", sweeps.count(self.sweep), SETTINGS, NON_NEGATIVE)
+        within("seeds times settings", self.size, RUNS, NON_NEGATIVE)
 
     @property
     def size(self) -> int:

@@ -11,7 +11,7 @@ import numpy as np
 
 import jaxrl_course
 from jaxrl_course.agents.neural import NeuralAgent
-from jaxrl_course.agents.optimizers import Optimizer
+from jaxrl_course.agents.optimizers import NotPassedIn, Optimizer
 from jaxrl_course.catalog import libraries, registry
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.pytree import Node
@@ -26,10 +26,12 @@ from jaxrl_course.experiment.describe_library import (
     describe_library,
 )
 from jaxrl_course.experiment.describe_optimizer import OWN, describe_optimizer, rebuild_optimizer
+from jaxrl_course.experiment.fingerprint import CODE, fingerprint
 from jaxrl_course.storage.checkpoint import Arrays, key_as_data
 from jaxrl_course.storage.migrations import SET_BY_AS_BEGUN, added_settings
 
 _MOST_INLINE = 32
+EDITED = "the code of"
 _STAND_IN = "storage.dataset:Logged"
 
 
@@ -54,7 +56,9 @@ def describe(value: Any, arrays: Arrays) -> Any:
     if value is None or isinstance(value, bool | int | float | str):
         return value
     if isinstance(value, Optimizer):
-        return describe_optimizer(value)
+        data = describe_optimizer(value)
+        is_own = isinstance(data, dict) and OWN in data and not isinstance(value.given, NotPassedIn)
+        return data | {"settings": {}} | fingerprint(value.given) if is_own else data
     if isinstance(value, np.ndarray | np.generic | jax.Array):
         array = np.asarray(key_as_data(value))
         if array.ndim == 0:
@@ -73,18 +77,20 @@ def describe(value: Any, arrays: Arrays) -> Any:
         settings = each({**dict(value.options), **value.settings()})
         if value.id:
             return {"gymnax": value.id, "settings": settings}
-        made_of = [_layer(env) for env in gymnax_step.layers(value.env)]
-        return {"user_class": type(value.env).__name__, "settings": settings, LAYERS: made_of}
+        layers = gymnax_step.layers(value.env)
+        made_of = {LAYERS: list(map(_layer, layers))} | fingerprint(*layers)
+        return {"user_class": type(value.env).__name__, "settings": settings, **made_of}
     if isinstance(value, LibraryTask):
         return describe_library(value, lambda option: describe(option, arrays))
-    value = getattr(value, "nnx_source", value)  # As the user gave it, without its wrapper.
+    value = getattr(getattr(value, "nnx_source", None), "given", value)  # without its wrapper
     name = getattr(value, "__name__", None) or type(value).__name__
     fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
     settings = {x.name: getattr(value, x.name, None) for x in fields if x.name != "parent"}
     if isinstance(value, NeuralAgent) and settings.get("optimizer") is not None:
         settings["optimizer"] = Optimizer.of(value)
     ours = isinstance(value, Node) and _our_class(name) is type(value)
-    return {"class" if ours else "user_class": name, "settings": each(settings)}
+    code = fingerprint(type(value) if fields and not isinstance(value, type) else value)
+    return {"class" if ours else "user_class": name, "settings": each(settings), **code}
 
 
 def _layer(env: Any) -> dict[str, Any]:
@@ -160,6 +166,9 @@ def differences(stored: Any, given: Any, path: str = "") -> Iterator[str]:
         yield from _layer_differences(stored[LAYERS], given[LAYERS], path)
     if stored.get(LIMITED, given.get(LIMITED)) != given.get(LIMITED):
         yield f"{path}.{LIMIT} is set in only one of the folder and this call"
+    old, new = stored.get(CODE, {}), given.get(CODE, {})
+    if edited := old and [name for name in {**old, **new} if old.get(name) != new.get(name)]:
+        yield f"{EDITED} {path} has changed, in {', '.join(edited[:4])}"
     if OWN in stored:
         return
     inner = next((key for key in ("settings", "items") if key in stored and key in given), None)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from jaxrl_course.envs.adapters.gymnasium_task import GymnasiumTask
 from jaxrl_course.envs.adapters.library import LibraryTask, outside_in
+from jaxrl_course.experiment.fingerprint import fingerprint
 
 LIBRARY, LAYERS, WORKERS, LIMITED = "library", "layers", "workers", "limited"
 _MOST_NUMBERS = 32
@@ -19,11 +21,18 @@ def describe_library(task: LibraryTask, describe: Callable[[Any], Any]) -> dict[
     settings = {name: _option(x, describe) for name, x in task.chosen.items()}
     apart = {WORKERS: settings.pop(WORKERS)} if WORKERS in settings else {}
     apart[LIMITED] = task.limited
-    if task.id:
-        return {LIBRARY: task.id, "settings": settings, **apart}
+    classes = task.classes if isinstance(task, GymnasiumTask) else ()
+    if task.id:  # A user may have registered it. The classes of an installed package do not count.
+        own = [
+            x
+            for x in classes
+            if "-packages" not in str(getattr(sys.modules.get(x.__module__), "__file__", ""))
+        ]
+        return {LIBRARY: task.id, "settings": settings, **apart, **fingerprint(*own)}
     if isinstance(task, GymnasiumTask):
-        layers = json.loads(task.layers)
+        layers, apart = json.loads(task.layers), apart | fingerprint(task.env, *classes)
     else:
+        apart |= fingerprint(*outside_in(task.env))
         layers = [_layer(x) for x in (*outside_in(task.env), getattr(task, "params", None)) if x]
     return {"user_class": task.name, "settings": settings, LAYERS: layers, **apart}
 
@@ -31,7 +40,7 @@ def describe_library(task: LibraryTask, describe: Callable[[Any], Any]) -> dict[
 def _option(value: Any, describe: Callable[[Any], Any]) -> Any:
     if value is None or isinstance(value, str | int | float | tuple):
         return describe(value)
-    return {"user_class": _name(value), "settings": _layer(value)["holds"]}
+    return {"user_class": _name(value), "settings": _layer(value)["holds"], **fingerprint(value)}
 
 
 def _name(value: Any) -> str:

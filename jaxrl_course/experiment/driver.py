@@ -1,6 +1,7 @@
 """The waves of an experiment: each is compiled or restored, narrowed if it must be, and trained."""
 
 import gc
+import json
 import shlex
 import signal
 import sys
@@ -30,7 +31,7 @@ from jaxrl_course.experiment.stopping import Stop
 from jaxrl_course.experiment.stored import stored_outcome
 from jaxrl_course.experiment.trainer import Trainer
 from jaxrl_course.storage import checkpoint
-from jaxrl_course.storage.folder import Folder
+from jaxrl_course.storage.folder import IDENTITY, Folder
 
 _WHERE_THE_RESULT_IS = (
     "The runs so far are this exception's `result`; in a notebook, `sys.last_value.result`."
@@ -57,6 +58,7 @@ class Driver:
         self.reporter = Reporter(
             experiment, callback, self.stop, progress and not jax.process_index()
         )
+        self.failure: SimulatorError | None = None
         self.chunks = Chunks(self.keeper, self.reporter)
         self.group_of = {run: i for i, runs in enumerate(experiment.groups) for run in runs}
         # For each group of runs that share a program: the most in a wave, as far as is known.
@@ -70,7 +72,7 @@ class Driver:
                 whole = all(self._train_wave(number) for number, _ in enumerate(self.waves))
                 finished = whole and self.keeper.result().finished
                 result = self.keeper.publish("finished" if finished else "interrupted")
-            if agree(self.stop.requested)[0]:
+            if agree(self.stop.requested)[0] or self.failure:
                 self._raise_stop()
         except BaseException as error:
             if self.keeper.outcomes:
@@ -88,6 +90,9 @@ class Driver:
                 if (finished := self._try_wave(number)) is not None:
                     return finished
                 continue
+            except SimulatorError as error:  # The other runs go on, unless all would fail alike.
+                self.failure = self.failure or error
+                return not isinstance(error, InputError)
             except Exception as error:
                 # Other hosts may be waiting inside the program, and could not be told.
                 if not memory.ran_out(error) or jax.process_count() > 1:
@@ -159,7 +164,6 @@ class Driver:
         run: loop.Run | None,
         saved: Outcome | None,
     ) -> bool:
-        """A simulator that fails stops training, as a signal would."""
         experiment, runs = self.experiment, self.waves[number]
         done = saved.iteration if saved else 0
         kind = Hosted if isinstance(experiment.task, HostTask) else Trainer
@@ -173,12 +177,10 @@ class Driver:
             until = self.stage.until(last) if self.stage else last
             try:
                 return self.chunks.train(wave, run, done, until)
-            except SimulatorError as error:
-                if not isinstance(trainer, Hosted):
-                    raise
-                self.stop.reason = error
-                trainer.keep_sound(self.keeper, number, judge)
-                return False
+            except (SimulatorError, KeyboardInterrupt):
+                if isinstance(trainer, Hosted):
+                    trainer.keep_sound(self.keeper, number, judge)
+                raise
 
     def _narrow(self, number: int, parts: list[list[int]]) -> None:
         """Replace a wave by its parts. In a folder, each goes on from the wave's checkpoint."""
@@ -203,7 +205,10 @@ class Driver:
         return loop.Run(state, outcome.log(program.template.log.names))
 
     def _raise_stop(self) -> NoReturn:
-        if self.folder:
-            path = shlex.quote(str(self.folder.path))
-            print(f"Saved. Run the same call again, or: jaxrl resume {path}", file=sys.stderr)
-        raise self.stop.reason or KeyboardInterrupt()  # Without a reason, another host had one.
+        if self.folder and self.keeper.outcomes:
+            own_code = "user_" in json.dumps([self.folder.manifest[name] for name in IDENTITY])
+            command = f", or: jaxrl resume {shlex.quote(str(self.folder.path))}"
+            alone = not (own_code or self.folder.in_a_study)
+            print(f"Saved. Run the same call again{command if alone else '.'}", file=sys.stderr)
+        # Without a reason, another host had one.
+        raise self.stop.reason or self.failure or KeyboardInterrupt()

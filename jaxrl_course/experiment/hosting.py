@@ -49,10 +49,10 @@ class Hosted(Trainer):
         self.open.close()
 
     def begin(self, saved: loop.Run | None) -> loop.Run:
-        fresh = _checked(super().begin(None), self.session)
+        fresh = self.session.run(super().begin, None)
         if saved is None:
             return fresh
-        if saved.state.lanes is not None:
+        if saved.state.lanes is not None and self.done < self.budget.iterations:
             message = (
                 f"A Gymnasium environment cannot be saved, so {self.session.name} resumes with new "
                 "episodes. The run will differ from an unbroken one."
@@ -68,13 +68,12 @@ class Hosted(Trainer):
             self.sound = None
             self.sound = jax.block_until_ready(jax.device_put(run, may_alias=False)), start
             self.copy_at = began + _BETWEEN_COPIES * (time.perf_counter() - began)
-        return _checked(super().advance(run, start, stop), self.session)
+        return self.session.run(super().advance, run, start, stop)
 
     def evaluate(self, state: State, which: int) -> dict[str, Any]:
         session = self.aside if self.experiment.evaluations else self.session
         self.copy_at = 0.0  # The copy that is saved must not be older than an evaluation.
-        scores = self.program.evaluate(self._arguments(session), state, np.int32(which))
-        return _checked(scores, session)
+        return session.run(self.program.evaluate, self._arguments(session), state, np.int32(which))
 
     def keep_sound(self, keeper: Keeper, wave: int, judge: Judge) -> None:
         """After a failure, unless a later checkpoint is kept already."""
@@ -87,12 +86,6 @@ class Hosted(Trainer):
         task: Any = self.experiment.task
         in_session = dataclasses.replace(self.experiment, task=task.in_session(session))
         return self.layout.arguments(in_session, self.runs)
-
-
-def _checked(results: Any, session: Session) -> Any:
-    jax.block_until_ready(results)
-    session.check()
-    return results
 
 
 @functools.partial(jax.jit, donate_argnums=2)

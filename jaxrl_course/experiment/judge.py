@@ -44,6 +44,11 @@ class Judge:
         self.arrays: Arrays = saved.judged() if saved else {}
         self.final: Arrays | None = None  # An evaluation at the very end is also the final one.
 
+    @property
+    def latest(self) -> int:
+        """The iteration of the last evaluation, or 0."""
+        return int(self.arrays[EVALUATED_AT][0, -1]) if EVALUATED_AT in self.arrays else 0
+
     def next_due(self, done: int) -> int:
         """The first iteration after `done` that ends an interval."""
         intervals = self.count or 1

@@ -64,11 +64,13 @@ class Keeper:
         replay = to_host(_bulk(run), len(judge.runs)) if self.folder or self.pauses else {}
         outcome.arrays |= replay if self.pauses else {}
         _free((run.log, bulk_of(run.state)))  # The evaluation may need the room.
-        outcome.arrays |= judge.at_the_end(state) if score else {}
-        _free(state)  # An exception that stops training would hold on to it.
-        self.outcomes[wave] = outcome
-        if self.folder:
-            self._save(self.folder, wave, outcome, replay)
+        try:
+            outcome.arrays |= judge.at_the_end(state) if score else {}
+        finally:  # An evaluation that fails loses no training.
+            _free(state)  # An exception that stops training would hold on to it.
+            self.outcomes[wave] = outcome
+            if self.folder:
+                self._save(self.folder, wave, outcome, replay)
 
     def keep_meanwhile(
         self, wave: int, judge: Judge, run: loop.Run, done: int, copy_on_device: bool

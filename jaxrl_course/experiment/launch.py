@@ -19,6 +19,7 @@ from jaxrl_course.experiment.definition import Experiment
 from jaxrl_course.experiment.driver import Driver
 from jaxrl_course.experiment.layout import spreads_lanes
 from jaxrl_course.experiment.outcome import LOG_MEAN
+from jaxrl_course.experiment.pitfalls import check_new
 from jaxrl_course.experiment.result import Result
 from jaxrl_course.experiment.stage import Stage
 from jaxrl_course.experiment.stored import as_it_began, claim
@@ -47,6 +48,8 @@ def carry_out(
     experiment = experiment if folder is None else as_it_began(folder, experiment)
     if not stage:  # Whoever cuts an experiment into stages has checked it, once.
         experiment.check()
+        if not (folder and folder.begun):
+            check_new(experiment)
     room = memory.Room.find(memory_limit, saves=folder is not None)
     if stage:
         fitting = (memory.widest(experiment, runs[0], room) for runs in experiment.groups)

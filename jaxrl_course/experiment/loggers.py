@@ -10,6 +10,7 @@ from typing import Any
 
 from jaxrl_course.core.errors import InputError, one_line
 from jaxrl_course.core.imports import import_extra
+from jaxrl_course.storage.files import local_path
 
 
 def tensorboard(directory: str | os.PathLike[str]) -> Callable[[Any], None]:
@@ -17,6 +18,7 @@ def tensorboard(directory: str | os.PathLike[str]) -> Callable[[Any], None]:
 
     Evaluations go under `evaluation/`. All that one callback writes goes into one event file.
     """
+    directory = local_path(directory)
     import_extra("tensorboardX", "tensorboard", "TensorBoard logging")
     from tensorboardX.event_file_writer import EventsWriter
     from tensorboardX.proto.event_pb2 import Event  # pyright: ignore

@@ -43,7 +43,8 @@ class Budget(NamedTuple):
     def of(steps: int, steps_per_iteration: int, log_points: int) -> "Budget":
         iterations = -(-steps // steps_per_iteration)
         if iterations >= 2**31:
-            raise InputError(f"steps ({steps}) needs over 2**31 iterations: raise num_envs.")
+            most = f"2**31 - 1 iterations, each of {steps_per_iteration:,} here"
+            raise InputError(f"steps is {steps:,}, and the limit is {most}.")
         padding = iterations * steps_per_iteration - steps
         return Budget(iterations, padding, -(-iterations // log_points))
 

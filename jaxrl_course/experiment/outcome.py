@@ -74,7 +74,8 @@ class Outcome:
     @property
     def finished(self) -> bool:
         ended = self.iteration == self.experiment.budget(self.runs[0]).iterations
-        return ended and not self.cut_short
+        scored = EVALUATION + RETURN in self.arrays or not self.experiment.eval_episodes
+        return ended and scored and not self.cut_short
 
     @property
     def budget_steps(self) -> int:

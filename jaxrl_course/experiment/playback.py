@@ -16,8 +16,8 @@ from jaxrl_course.envs.task import Task, reset_task, step_task
 from jaxrl_course.experiment import loop
 from jaxrl_course.experiment.describe import NotStored, rebuild
 from jaxrl_course.experiment.evaluation import key_of_seed
-from jaxrl_course.experiment.recording import BATCH
-from jaxrl_course.rollout.episodes import episode_keys, task_keys
+from jaxrl_course.experiment.recording import recorded_keys
+from jaxrl_course.rollout.episodes import task_keys
 from jaxrl_course.storage.dataset import Dataset
 from jaxrl_course.storage.migrations import upgrade_description
 
@@ -42,34 +42,32 @@ def replay_records(dataset: Dataset, task: Any = None) -> Dataset:
     """
     if not dataset.sources or any("seed" not in source for source in dataset.sources):
         raise InputError("Only episodes made by rl.record can be replayed: these have no seed.")
-    kept = np.arange(dataset.length.max()) < dataset.length[:, None]
-
-    def padded(action: np.ndarray) -> np.ndarray:
-        table = np.zeros((*kept.shape, *action.shape[1:]), action.dtype)
-        table[kept] = action
-        return table
-
-    actions = jax.tree.map(padded, dataset.action)
-    parts, first = [], 0
+    first, parts, places = 0, [], []
     for source in dataset.sources:
-        key, stop = key_of_seed(source["seed"]), first + source["episodes"]
+        key, count = key_of_seed(source["seed"]), source["episodes"]
         run_task = loop.task_of_run(recorded_task(source, task), key)
         if isinstance(run_task, HostTask):
             raise InputError(f"{run_task.name} runs on the host: only tasks in JAX are replayed.")
-        for batch, start in enumerate(range(first, stop, BATCH)):
-            rows = slice(start, min(start + BATCH, stop))
-            again = _replay(run_task, take(actions, rows), jax.random.fold_in(key, 4 + batch))
-            parts.append(take(jax.device_get(again), kept[rows]))
-        first = stop
-    obs, reward, next_obs = jax.tree.map(lambda *x: np.concatenate(x), *parts)
+        keys = recorded_keys(key, count)
+        for chosen, index, real in dataset._padded():
+            if (own := (chosen >= first) & (chosen < first + count)).any():
+                index, real = index[own], real[own]
+                again = _replay(
+                    run_task, take(dataset.action, index), *take(keys, chosen[own] - first)
+                )
+                parts.append(take(jax.device_get(again), real))
+                places.append(index[real])
+        first += count
+    joined, order = (
+        jax.tree.map(lambda *x: np.concatenate(x), *parts),
+        np.concatenate(places).argsort(),
+    )
+    obs, reward, next_obs = take(joined, order)
     return dataset.replace(obs=obs, reward=reward, next_obs=next_obs)
 
 
 @jax.jit
-def _replay(task: Task, actions: Tree, key: Key) -> Tree:
-    count = len(jax.tree.leaves(actions)[0])
-    reset_keys, keys = episode_keys(key, count)
-
+def _replay(task: Task, actions: Tree, reset_keys: Key, keys: Key) -> Tree:
     def step(carry: Tree, action: Array) -> tuple[Tree, Tree]:
         state, obs, clock = carry
         state, seen = jax.vmap(functools.partial(step_task, task))(
@@ -79,9 +77,7 @@ def _replay(task: Task, actions: Tree, key: Key) -> Tree:
 
     first = (
         *jax.vmap(functools.partial(reset_task, task))(reset_keys),
-        np.zeros(count, np.int32),
+        np.zeros(len(keys), np.int32),
     )
-    return jax.tree.map(
-        lambda x: x.swapaxes(0, 1),
-        jax.lax.scan(step, first, jax.tree.map(lambda x: x.swapaxes(0, 1), actions))[1],
-    )
+    swapped = functools.partial(jax.tree.map, lambda x: x.swapaxes(0, 1))
+    return swapped(jax.lax.scan(step, first, swapped(actions))[1])

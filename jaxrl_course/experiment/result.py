@@ -10,11 +10,11 @@ import numpy as np
 
 from jaxrl_course.agents.agent import Agent, State
 from jaxrl_course.core.errors import InputError
-from jaxrl_course.core.settings import POSITIVE, checked
 from jaxrl_course.envs.host.task import UTILIZATION, simulating
 from jaxrl_course.envs.task import Task
 from jaxrl_course.experiment import loop, summary
 from jaxrl_course.experiment.definition import Experiment
+from jaxrl_course.experiment.evaluation import checked_episodes
 from jaxrl_course.experiment.outcome import BEST, EVALUATION, LOG_MEAN, Outcome
 from jaxrl_course.networks.policy import Policy
 from jaxrl_course.rollout.lanes import RETURN
@@ -106,14 +106,15 @@ class Result:
         """One row for each sweep setting: the interquartile mean return and its 95% interval.
 
         A diverged run counts as worse than every other. With under five runs the interval is NaN.
+        A sweep's intervals hold all at once, and so also for the setting that turns out best.
         """
         return summary.by_setting(self._by_setting(), self.returns, self._diverged_at)
 
     def best(self) -> dict[str, Any]:
         """The swept values with the highest interquartile mean return.
 
-        The winner's own score is too high, since luck helped it win. Train it on fresh seeds for a
-        figure to report.
+        Luck helped it win, which its interval in `summary` allows for. Train it on fresh seeds for
+        a narrower one, and a figure to report.
         """
         table = self.summary()
         if "iqm" not in table:
@@ -147,7 +148,7 @@ class Result:
         """Evaluate every run's policy again: one row for each run, of means over `episodes`."""
         import pandas as pd
 
-        episodes, rows = checked("episodes", episodes, "int", POSITIVE), []
+        episodes, rows = checked_episodes(episodes, self._experiment.task), []
         for run in sorted(run for outcome in self._outcomes for run in outcome.runs):
             values, (_, agent, task) = self._experiment.label(run), self._experiment.variant(run)
             outcome, position = self._find(run)

@@ -1,8 +1,8 @@
 """The ways in: `train` is pure; `run`, `resume` and `load` work on the host."""
 
+import contextlib
 import os
 from collections.abc import Callable, Iterable, Mapping
-from pathlib import Path
 from typing import Any
 
 import jax.numpy as jnp
@@ -17,11 +17,13 @@ from jaxrl_course.envs.host.task import HostTask
 from jaxrl_course.experiment import loop
 from jaxrl_course.experiment.definition import Experiment
 from jaxrl_course.experiment.launch import carry_out
+from jaxrl_course.experiment.pitfalls import check_settings_apply
 from jaxrl_course.experiment.result import Result
 from jaxrl_course.experiment.start_from import starting_from
-from jaxrl_course.experiment.stored import stored_experiment, stored_outcome
+from jaxrl_course.experiment.stored import adopt_code, stored_experiment, stored_outcome
 from jaxrl_course.experiment.strides import Pace
 from jaxrl_course.networks.policy import Policy, typed_key
+from jaxrl_course.storage.files import local_path
 from jaxrl_course.storage.folder import Folder
 
 Directory = str | os.PathLike[str]
@@ -40,6 +42,7 @@ def train(
     if isinstance(experiment.task, HostTask):
         raise InputError(f"{experiment.task.name} runs on the host, and is not pure: use rl.run.")
     experiment.check()
+    check_settings_apply(experiment)
     agent, task, key, budget = (
         experiment.agent,
         experiment.task,
@@ -108,8 +111,7 @@ def run(
         agent, task, steps, seeds, sweep, eval_episodes, log_points, evaluations
     )
     if isinstance(start_from, str | os.PathLike):
-        read = load if Path(start_from).expanduser().is_dir() else Policy.load
-        experiment = starting_from(experiment, read(start_from), start_from)
+        experiment = starting_from(experiment, _read_start(start_from, experiment), start_from)
     elif start_from is not None:
         experiment = starting_from(experiment, start_from)
     return carry_out(
@@ -122,6 +124,20 @@ def run(
     )
 
 
+def _read_start(path: Directory, experiment: Experiment) -> Result | Policy:
+    """The experiment's own code stands in for what a folder or a file does not store."""
+    network = getattr(experiment.agent, "network", None)
+    if not local_path(path).is_dir():
+        return Policy.load(path, network=network)
+    own, manifest = {}, Folder(path).read()
+    for name in ("agent", "task"):
+        given, stored = getattr(experiment, name), manifest[name].get("settings", {})
+        plain = {k: x for k, x in stored.items() if k in given.settings() and "{" not in str(x)}
+        with contextlib.suppress(ValueError):  # Then it is no stand-in, as `load` will say.
+            own[name] = given.replace(**plain) if "user_class" in manifest[name] else None
+    return load(path, **own, network=network, allow_changed_code=True)
+
+
 def resume(
     directory: Directory,
     *,
@@ -131,6 +147,7 @@ def resume(
     task: Any = None,
     network: Any = None,
     optimizer: Any = None,
+    allow_changed_code: bool = False,
     **options: Any,
 ) -> Result:
     """Finish the experiment in a run folder, or take it further.
@@ -138,11 +155,15 @@ def resume(
     `steps` is a new total for each run. Schedules are stretched over it, so a step size that had
     fallen to 0 rises again. `seeds` is a new count in all, or the seeds to add.
 
-    `agent`, `task`, `network` and `optimizer` are as for `load`. `options` are those of `run` that
-    cannot change the results: `checkpoint_seconds`, `callback`, `progress` and `memory_limit`.
+    The next five arguments are as for `load`. `options` are those of `run` that cannot change the
+    results: `checkpoint_seconds`, `callback`, `progress` and `memory_limit`.
     """
-    stored = stored_experiment(Folder(directory), agent, task, network, optimizer)
-    return carry_out(stored.grown(steps, seeds), Folder(directory), **options)
+    folder = Folder(directory)
+    stored = stored_experiment(folder, agent, task, network, optimizer, allow_changed_code)
+    grown = stored.grown(steps, seeds)
+    if allow_changed_code:
+        adopt_code(folder, stored)
+    return carry_out(grown, folder, **options)
 
 
 def load(
@@ -152,14 +173,17 @@ def load(
     task: Any = None,
     network: Any = None,
     optimizer: Any = None,
+    allow_changed_code: bool = False,
 ) -> Result:
     """The `Result` in a run folder, finished or not.
 
     A folder stores no code, so pass in again any `agent`, `task` or `network` of your own. Your
     own `optimizer`, or a list of those swept, is needed only to resume or to read its state.
+    Code that has been edited since is refused, unless you `allow_changed_code`.
     """
     folder = Folder(directory)
-    experiment, outcomes = stored_experiment(folder, agent, task, network, optimizer), []
+    own, outcomes = (agent, task, network, optimizer), []
+    experiment = stored_experiment(folder, *own, allow_changed_code)
     for wave in range(len(folder.manifest["waves"])):
         if saved := stored_outcome(folder, wave, experiment):
             outcomes.append(saved[0])

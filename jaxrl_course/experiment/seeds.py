@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from jaxrl_course.core.errors import InputError
+from jaxrl_course.core.limits import RUNS, listed, within
 from jaxrl_course.core.settings import Rule, checked
 
 SEED = Rule(lambda seed: 0 <= seed < 2**32, "between 0 and 2**32 - 1")
@@ -12,14 +13,13 @@ SEED = Rule(lambda seed: 0 <= seed < 2**32, "between 0 and 2**32 - 1")
 
 def checked_seeds(seeds: Any) -> Sequence[int]:
     if _is_count(seeds):
-        count = Rule(lambda count: 0 < count <= 2**32, "between 1 and 2**32")
-        return range(checked("seeds", seeds, "int", count))
+        return range(within("seeds", seeds, RUNS))
     if isinstance(seeds, range) and seeds and SEED.holds(seeds[0]) and SEED.holds(seeds[-1]):
-        return seeds
-    listed = [checked("seeds", seed, "int", SEED) for seed in seeds]
-    if not listed or len(set(listed)) < len(listed):
+        return seeds[: within("seeds", len(seeds), RUNS)]
+    found = [checked("seeds", seed, "int", SEED) for seed in listed("seeds", seeds, RUNS)]
+    if not found or len(set(found)) < len(found):
         raise InputError("seeds must be a count, or a list of different seeds that is not empty.")
-    return listed
+    return found
 
 
 def seeds_to_add(wanted: Any, held: Sequence[int]) -> list[int]:

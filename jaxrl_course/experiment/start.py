@@ -55,6 +55,9 @@ class Start:
         for name, needed in ours.form.items():
             if theirs and theirs.form.get(name, needed) != needed:
                 raise _misfit(agent, task, name, theirs.form[name], needed)
+        normalizes = bool(under(NORMALIZER, shapes))
+        if self.normalizes != normalizes and "normalize_observations" in agent.settings():
+            raise _misfit(agent, task, "normalize_observations", self.normalizes, normalizes)
         given = under(PARAMS, self.arrays) | under(NORMALIZER, self.arrays)
         wanted = under(PARAMS, shapes) | under(NORMALIZER, shapes)
         fits = {k: x.shape[1:] for k, x in given.items()} == {k: x.shape for k, x in wanted.items()}

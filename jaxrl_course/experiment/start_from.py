@@ -2,14 +2,13 @@
 
 import dataclasses
 import os
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxrl_course.agents.agent import Agent, State
+from jaxrl_course.agents.agent import State
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.experiment.acting import Outline, form_of, learned, outline_of_agent
 from jaxrl_course.experiment.definition import Experiment
@@ -34,18 +33,7 @@ def starting_from(experiment: Experiment, given: Any, path: Any = None) -> Exper
         raise InputError("start_from has learned nothing that a run could start from.")
     if path is not None:
         start.origin["path"] = os.fspath(path)
-    return dataclasses.replace(experiment, agent=_following(experiment.agent, start), start=start)
-
-
-def _following(agent: Agent, start: Start) -> Agent:
-    """Two settings change no shape, and yet are part of the policy that the runs begin with."""
-    form, settings = start.outline.form if start.outline else {}, agent.settings()
-    needed = {"normalize_observations": start.normalizes, "activation": form.get("activation")}
-    changes = {k: x for k, x in needed.items() if x is not None and settings.get(k, x) != x}
-    if changes:
-        words = " and ".join(f"{name}={x!r}" for name, x in changes.items())
-        warnings.warn(f"start_from learned with {words}, so these runs do too.", stacklevel=4)
-    return agent.replace(**changes)
+    return dataclasses.replace(experiment, start=start)
 
 
 def _from_result(result: Result, settings: int) -> Start:

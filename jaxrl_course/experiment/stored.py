@@ -12,8 +12,9 @@ from jaxrl_course.agents.optimizers import NotPassedIn, Optimizer
 from jaxrl_course.catalog import registry
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.experiment.definition import Earlier, Experiment
-from jaxrl_course.experiment.describe import NotStored, describe, differences, rebuild
+from jaxrl_course.experiment.describe import EDITED, NotStored, describe, differences, rebuild
 from jaxrl_course.experiment.extending import with_todays_windows
+from jaxrl_course.experiment.fingerprint import without_code
 from jaxrl_course.experiment.outcome import Outcome
 from jaxrl_course.experiment.start import Start
 from jaxrl_course.storage import checkpoint, migrations, npz
@@ -22,13 +23,17 @@ from jaxrl_course.storage.folder import IDENTITY, INPUTS, MANIFEST, Folder
 from jaxrl_course.storage.provenance import distribution_of
 
 _TO_GROW, _TO_FINISH = "give this one more steps or seeds", "go on with the folder's own settings"
+_WITH_NEW_CODE = (
+    " To go on from it with the new code, pass it as start_from to a new run; or, in place, give "
+    "rl.resume or rl.load your code and allow_changed_code=True."
+)
 
 
 def stored_experiment(
-    folder: Folder, agent: Any, task: Any, network: Any, optimizer: Any
+    folder: Folder, agent: Any, task: Any, network: Any, optimizer: Any, any_code: bool
 ) -> Experiment:
-    """The other arguments supply what was the user's own code."""
-    manifest, arrays = folder.read(), {}
+    """The next four arguments supply what was the user's own code, which `any_code` lets differ."""
+    manifest, arrays = without_code(folder.read()) if any_code else folder.read(), {}
     given = {"agent": agent, "task": task and registry.make(task), "network": network}
     listed = optimizer if isinstance(optimizer, list) else [optimizer]
     optimizers = [Optimizer(x) for x in listed if x is not None]
@@ -43,16 +48,28 @@ def stored_experiment(
         found = dataclasses.replace(found, agent=then[0], task=then[1])
         found = dataclasses.replace(found, start=start, earlier=_earlier(folder))
     except NotStored as error:
-        raise _not_stored(folder, error.args[0], given) from None
-    except (KeyError, TypeError) as error:
+        raise _not_stored(folder, manifest, error.args[0], given) from None
+    except (KeyError, TypeError, AttributeError) as error:
         raise InputError(f"{folder.path} has a damaged {MANIFEST} or {INPUTS}: {error}.") from error
+    _check_waves(folder, found)
     for optimizer in optimizers:
         _check_trained_with(folder, found, optimizer)
     return found
 
 
+def _check_waves(folder: Folder, experiment: Experiment) -> None:
+    """Every run must be in one wave."""
+    waves: list[Any] = [x if type(x) is list and x else [None] for x in folder.manifest["waves"]]
+    runs = [run for wave in waves for run in wave]
+    if {*map(type, runs)} != {int} or sorted(runs) != [*range(experiment.size)]:
+        raise InputError(f"{folder.path} has a damaged {MANIFEST}: its waves do not list its runs.")
+
+
 def _earlier(folder: Folder) -> tuple[Earlier, ...]:
-    return tuple(Earlier(**x) for x in folder.manifest["earlier"])
+    try:
+        return tuple(Earlier(int(x["steps"]), int(x["seeds"])) for x in folder.manifest["earlier"])
+    except (KeyError, TypeError, ValueError) as error:
+        raise InputError(f"{folder.path} has a damaged {MANIFEST}: {error!r}.") from error
 
 
 def _check_trained_with(folder: Folder, experiment: Experiment, optimizer: Optimizer) -> None:
@@ -60,20 +77,24 @@ def _check_trained_with(folder: Folder, experiment: Experiment, optimizer: Optim
     stored, given = [x.given and describe(x, {}) for x in used], describe(optimizer, {})
     changes = min((list(differences(x, given, "optimizer")) for x in stored), key=len)
     if changes:
-        raise InputError(f"{folder.path} was trained with another optimizer: {'; '.join(changes)}.")
+        raise InputError(f"{folder.path} was trained with another optimizer: {_in_words(changes)}")
 
 
-def _not_stored(folder: Folder, data: dict[str, Any], given: dict[str, Any]) -> InputError:
+def _in_words(changes: list[str]) -> str:
+    return f"{'; '.join(changes)}." + _WITH_NEW_CODE * all(x.startswith(EDITED) for x in changes)
+
+
+def _not_stored(folder: Folder, manifest: Any, data: Any, given: dict[str, Any]) -> InputError:
     name = data["user_class"]
-    what = "task" if f'"{name}"' in json.dumps(folder.manifest["task"]) else "network"
-    what = "agent" if folder.manifest["agent"] == data else what
+    what = "task" if f'"{name}"' in json.dumps(manifest["task"]) else "network"
+    what = "agent" if manifest["agent"] == data else what
     message = (
         f"{folder.path} was trained with your own {what}, {name}, and a folder stores no code. "
         f"Pass it in again, in Python: rl.load(directory, {what}=...)."
     )
     if given[what] is not None:
-        found = differences(data, describe(given[what], {}), what)
-        message += f" The one given differs: {'; '.join(found)}."
+        found = list(differences(data, describe(given[what], {}), what))
+        message += f" The one given differs: {_in_words(found)}"
     return InputError(message)
 
 
@@ -96,6 +117,14 @@ def stored_outcome(
     if '"user_class"' in json.dumps([folder.manifest[k] for k in ("agent", "task", "sweep")]):
         outcome.acting_state(0)  # Raises if the user's code has changed under the same name.
     return outcome, replay
+
+
+def adopt_code(folder: Folder, experiment: Experiment) -> None:
+    """Make the experiment's code the one that the folder answers for."""
+    with folder.locked():
+        if folder.read()["began_in_format"] > 2:  # An older one has no fingerprints.
+            identity = _identity(experiment, {})
+            folder.redefine(**{name: identity[name] for name in ("agent", "task", "sweep")})
 
 
 def as_it_began(folder: Folder, experiment: Experiment) -> Experiment:
@@ -190,10 +219,11 @@ def confirm(folder: Folder, experiment: Experiment) -> None:
     if found:
         can_grow = all(phrase.startswith(("steps ", "seeds ")) for phrase in found)
         raise InputError(
-            f"{folder.path} holds a different experiment: {'; '.join(found)}. "
+            f"{folder.path} holds a different experiment: {_in_words(found)} "
             + f"Choose another directory, or {_TO_GROW if can_grow else _TO_FINISH} with rl.resume "
             + "or `jaxrl resume`."
         )
+    _check_waves(folder, experiment)
 
 
 def _split_mixed_waves(folder: Folder, experiment: Experiment) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from jaxrl_course.agents.optimizers import Optimizer
+from jaxrl_course.core import limits
 from jaxrl_course.core.errors import InputError
 
 Point = dict[str, Any]  # a value for each of some settings
@@ -17,7 +18,7 @@ def checked_sweep(sweep: Any) -> Sweep:
         return {}
     if isinstance(sweep, Mapping):
         return {name: axis(name, values) for name, values in sweep.items()}
-    points = list(sweep) if isinstance(sweep, Iterable) else []
+    points = limits.listed("sweep", sweep, limits.SETTINGS) if isinstance(sweep, Iterable) else []
     if not points or not all(isinstance(point, Mapping) for point in points):
         raise InputError(
             "sweep must map setting names to lists of values, or be a list of dictionaries of "
@@ -28,12 +29,23 @@ def checked_sweep(sweep: Any) -> Sweep:
 
 def axis(name: str, values: Any, argument: str = "sweep") -> list[Any]:
     listable = isinstance(values, Iterable) and not isinstance(values, str)
-    listed = [plain(value) for value in values] if listable else []
+    listed = (
+        [plain(value) for value in limits.listed(name, values, limits.SETTINGS)] if listable else []
+    )
     if not listed:
         raise InputError(f"{argument} needs a list of values for {name}, got {values!r}.")
-    if any(value in listed[:i] for i, value in enumerate(listed)):
+    if repeated(listed):
         raise InputError(f"{argument} lists a value of {name} twice.")
     return listed
+
+
+def repeated(values: list[Any]) -> list[Any]:
+    """Those that equal an earlier one. Only values that print alike are compared."""
+    seen, again = dict[Any, list[Any]](), []
+    for value in values:
+        alike = seen.setdefault(value if isinstance(value, int | float) else str(value), [])
+        (again if value in alike else alike).append(value)
+    return again
 
 
 def count(sweep: Sweep) -> int:

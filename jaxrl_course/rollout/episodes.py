@@ -72,6 +72,17 @@ def task_keys(play_keys: Key, time: Int[Array, "B"]) -> Key:
     return jax.vmap(jax.random.fold_in)(play_keys, 2 * time)
 
 
+def step_episodes(
+    task: Task, policy: Policy, lanes: Lanes, keys: Key, explore: bool, longest: int = EPISODE_STEPS
+) -> tuple[Lanes, Transition]:
+    """One step in every lane, whose random numbers follow from its episode's key and time."""
+    noise = None
+    if explore:
+        noise_keys = jax.vmap(jax.random.fold_in)(keys, 2 * lanes.time + 1)
+        noise = jax.vmap(lambda key: policy._noise(key, task._agent_axis))(noise_keys)
+    return step_lanes(task, policy, lanes, noise, task_keys(keys, lanes.time), None, longest)
+
+
 def play(
     task: Task,
     policy: Policy,
@@ -93,13 +104,7 @@ def play(
         longest = EPISODE_STEPS
 
     def step(loop: _Loop) -> tuple[Lanes, Transition]:
-        own, noise = keys[loop.index], None
-        if explore:
-            noise_keys = jax.vmap(jax.random.fold_in)(own, 2 * loop.lanes.time + 1)
-            noise = jax.vmap(lambda key: policy._noise(key, task._agent_axis))(noise_keys)
-        return step_lanes(
-            task, policy, loop.lanes, noise, task_keys(own, loop.lanes.time), None, longest
-        )
+        return step_episodes(task, policy, loop.lanes, keys[loop.index], explore, longest)
 
     def deal(loop: _Loop) -> _Loop:
         index = loop.dealt + jnp.cumsum(~loop.active, dtype=jnp.int32) - 1
@@ -142,11 +147,11 @@ def play(
     # A tick with no active lane changes no result.
     played = until_idle(lambda loop: loop.active.any(), tick, loop, longest).results
     if not (task._has_time_limit or isinstance(task, HostTask)):  # That one raises by itself.
-        jax.debug.callback(_refuse_if, played.totals[LENGTH].max() >= longest)
+        jax.debug.callback(refuse_if_endless, played.totals[LENGTH].max() >= longest)
     return played
 
 
-def _refuse_if(cut: bool) -> None:
+def refuse_if_endless(cut: bool) -> None:
     if cut:
         raise InputError(f"The task cannot be played to its end: {NEVER_ENDS}.")
 

@@ -8,7 +8,8 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxrl_course.core.errors import InputError
-from jaxrl_course.core.settings import POSITIVE, checked, one_of
+from jaxrl_course.core.limits import EPISODES, within
+from jaxrl_course.core.settings import checked, one_of
 from jaxrl_course.core.types import Key
 from jaxrl_course.envs.host.task import HostTask, simulating
 from jaxrl_course.envs.task import Task
@@ -59,7 +60,7 @@ def collect(
         raise InputError(f"task must be a Task, such as rl.make(id) returns, got {task!r}.")
     mode = checked("mode", mode, "str", one_of(*MODES))
     sizes = {"num_envs": num_envs, "episodes": episodes, "rollout_length": rollout_length}
-    sizes = tuple(checked(name, size, "int", POSITIVE) for name, size in sizes.items())
+    sizes = tuple(within(name, size, EPISODES) for name, size in sizes.items())
     given = policy, typed_key(key), mode, sizes, not deterministic, record
     if not isinstance(task, HostTask):
         return _collect(task, *given)

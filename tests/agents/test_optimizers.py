@@ -159,9 +159,17 @@ def test_a_subclass_keeps_its_own_method_named_optimizer(wrap):
 
 
 @pytest.mark.parametrize("agent", [rl.SAC(), rl.PPO(optimizer=optax.adam(0.1))])
-def test_clipping_apart_says_when_nothing_is_clipped(agent):
-    with pytest.warns(UserWarning, match="clip_separately does nothing"):
-        agent.replace(clip_separately=True).check(Probes())
+def test_clipping_apart_is_refused_when_nothing_is_clipped(agent):
+    with pytest.raises(ValueError, match="clip_separately would do nothing"):
+        rl.run(agent.replace(clip_separately=True), Probes(), 1)
+
+
+@pytest.mark.parametrize("name", ["learning_rate", "max_grad_norm"])
+def test_a_setting_that_a_finished_optimizer_replaces_is_refused(name):
+    with pytest.raises(ValueError, match=f"{name} would do nothing"):
+        rl.run(rl.PPO(optimizer=optax.adam(0.1), **{name: 0.3}), Probes(), 1)
+    from_a_preset = rl.preset("ppo", "CartPole-v1", optimizer=optax.adam(0.1))
+    jax.eval_shape(lambda key: rl.train(from_a_preset, "CartPole-v1", key, 1), jax.random.key(0))
 
 
 def test_every_optimizer_is_told_from_itself_with_another_number():

@@ -199,9 +199,12 @@ def test_a_failure_while_evaluating_can_be_resumed(tmp_path):
     experiment = TINY, clock(120, raises, flag), 256
     with pytest.raises(SimulatorError):
         quiet(*experiment, directory=tmp_path / "run", eval_episodes=2)
+    trained = rl.load(tmp_path / "run", task=experiment[1])
+    assert (trained.steps, trained.finished) == (256, False)
     flag.unlink()
-    with pytest.warns(UserWarning, match="new episodes"):
-        assert quiet(*experiment, directory=tmp_path / "run", eval_episodes=2).returns[0] == 120
+    result = quiet(*experiment, directory=tmp_path / "run", eval_episodes=2)
+    assert result.returns[0] == 120
+    np.testing.assert_equal(*(jax.device_get(x.state().params) for x in (trained, result)))
 
 
 def test_no_window_of_the_replay_crosses_a_resume(tmp_path):

@@ -171,17 +171,21 @@ def test_spaces_are_honoured_or_refused_by_name():
     for declared, message in (
         ({"action_space": shifted}, "start=-1"),
         ({"observation_space": shifted}, "start=-1"),
-        ({"action_space": bits}, "MultiBinary"),
         ({"action_space": gymnasium.spaces.MultiDiscrete([2, 3], start=[0, 1])}, "start at 0"),
-        ({"action_space": gymnasium.spaces.Dict(a=bits)}, "MultiBinary"),
     ):
         with pytest.raises(ValueError, match=message):
             rl.make(declaring(**declared))
     assert rl.make(declaring(observation_space=bits)).observation_space == rl.Box(0, 1, (3,))
     joint = gymnasium.spaces.Dict(a=gymnasium.spaces.MultiDiscrete([2, 3]))
     assert rl.make(declaring(action_space=joint)).action_space == {"a": rl.MultiDiscrete([2, 3])}
-    with pytest.warns(UserWarning, match="treated as continuous"):
-        rl.make(declaring(action_space=spaces.Box(0, 5, (1,), jnp.int32)))
+    assert rl.make(declaring(action_space=bits)).action_space == rl.MultiDiscrete([2, 2, 2])
+    whole = rl.make(declaring(action_space=spaces.Box(0, 5, (1,), jnp.int32))).action_space
+    assert whole.from_unit(jnp.array([[-2.0], [-0.5], [0.3], [1.0]])).tolist() == [
+        [0],
+        [1],
+        [3],
+        [5],
+    ]
 
 
 def test_spaces_follow_the_parameters():

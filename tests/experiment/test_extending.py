@@ -100,7 +100,7 @@ def test_a_folder_never_shrinks_and_grows_only_when_asked(tmp_path):
     for options, message in [
         ({"steps": 200}, "at least 300"),
         ({"seeds": 1}, "at least 2"),
-        ({"steps": 2**32}, "raise num_envs"),
+        ({"steps": 2**32}, r"the limit is 2\*\*31 - 1 iterations, each of 1 here"),
     ]:
         with pytest.raises(ValueError, match=message):
             extended(tmp_path, **options)

@@ -81,8 +81,11 @@ def test_ppo_goes_on_from_a_clone():
     logs = rl.record(quiet("q-learning", CHANGED, 20_000).policy(), CHANGED, 20)
     clone = quiet(rl.BC(logs, hidden=(32,), learning_rate=0.01), CHANGED, 1000)
     agent = PPO.replace(hidden=(32,), normalize_observations=False)
-    with pytest.warns(UserWarning, match="normalize_observations=True and activation='relu'"):
-        result = quiet(agent, CHANGED, 512, 2, start_from=clone)
+    for name, value in {"activation": "relu", "normalize_observations": True}.items():
+        with pytest.raises(ValueError, match=f"{name} is {value} there"):
+            quiet(agent, CHANGED, 512, 2, start_from=clone)
+        agent = agent.replace(**{name: value})
+    result = quiet(agent, CHANGED, 512, 2, start_from=clone)
     assert clone.returns.min() > 9
     assert result.returns.min() > 9
     assert quiet(result.agent(), CHANGED, 512, 2).returns.max() < 9

@@ -20,7 +20,7 @@ def test_lanes_end_in_turn_and_then_play_whole_episodes():
     assert ends == [[7, 15], [5, 13], [3, 11], [1, 9]]
     assert not steps.terminated.any()
     assert sorted(steps.obs[8, :, 0].tolist()) == [0, 2, 4, 6]
-    assert means["episode_return"] == (32, 4)
+    assert means["episode_return"] == (8, 1)  # once the last lane has played a whole episode
 
 
 @pytest.mark.parametrize("agent", [rl.PPO(rollout_length=4), rl.DQN(warmup_steps=16)])

@@ -4,7 +4,8 @@ import copy
 import dataclasses
 import functools
 import inspect
-from collections.abc import Mapping
+import operator
+from collections.abc import Mapping, Set
 from typing import Any, Self
 
 import jax
@@ -23,6 +24,16 @@ from jaxrl_course.envs.task import Task
 
 # Their horizon is part of the problem and is observed, yet gymnax reports it as a time limit.
 _HORIZON_TERMINATES = ("DiscountingChain", "BernoulliBandit", "GaussianBandit")
+# CartPole's parameters that follow from two others, which gymnax does not work out.
+_DERIVED = {
+    "total_mass": (operator.add, "masscart", "masspole"),
+    "polemass_length": (operator.mul, "masspole", "length"),
+}
+_NEVER_READ = {
+    "Acrobot-v1": ("link_length_2",),
+    "Asterix-MinAtar": ("shot_cool_down",),
+    "Seaquest-MinAtar": ("ramp_interval", "enemy_move_interval"),
+}
 
 
 class GymnaxTask(Task):
@@ -73,6 +84,10 @@ class GymnaxTask(Task):
     def _replace(self, changes: Mapping[str, Any]) -> Self:
         current = self.settings()
         values = {name: _like(name, value, current[name]) for name, value in changes.items()}
+        now = current | values
+        for name, (combine, *parts) in _DERIVED.items():
+            if {name, *parts} <= now.keys() and name not in values and values.keys() & parts:
+                values[name] = combine(*map(now.get, parts))
         changed = copy.copy(self)
         vars(changed)["params"] = dataclasses.replace(self.params, **values)
         if not any(isinstance(x, Tracer) for x in jax.tree.leaves(changed.params)):
@@ -82,6 +97,24 @@ class GymnaxTask(Task):
                 changed.__post_init__()  # first, since spaces may be built from the limit
                 vars(changed)["spaces"] = spaces_of(self.env, changed.params)
         return changed
+
+    def check_parameters(self, drawn: Set[str]) -> None:
+        """Refuse a change, or a draw for each episode, that gymnax would ignore."""
+        for name in _NEVER_READ.get(self.name, ()):
+            if name in drawn or getattr(self.params, name) != getattr(
+                self.env.default_params, name
+            ):
+                raise InputError(f"gymnax's {self.name} never reads {name}, so leave it as it is.")
+
+    def check_wrappers(self) -> None:
+        """A wrapper's state begins again with each episode, which would undo running statistics."""
+        for layer in gymnax_step.layers(self.env)[:-1]:
+            state = jax.eval_shape(lambda x=layer: x.reset(jax.random.key(0), self.params)[1])
+            if {"mean", "count"} <= {*getattr(state, "_fields", getattr(state, "__dict__", ()))}:
+                raise InputError(
+                    f"{type(layer).__name__} would lose its running statistics with each episode. "
+                    "Leave it out, and use normalize_observations or normalize_rewards."
+                )
 
 
 def gymnax_ids() -> list[str]:
@@ -110,6 +143,10 @@ def from_object(env: Any, params: Any, settings: Mapping[str, Any]) -> GymnaxTas
     with jax.ensure_compile_time_eval():
         spaces, limit = spaces_of(env, params), params.max_steps_in_episode
         task = GymnaxTask(env=env, params=params, spaces=spaces, max_steps_in_episode=limit)
+        usual, own = getattr(env.default_params, "__dict__", {}), task.settings()
+        for name, (_, *parts) in _DERIVED.items():  # `params` may have a mass changed by hand.
+            if name in usual and name not in settings and own.get(name) == usual[name]:
+                settings = {k: own[k] for k in parts if own.get(k) != usual.get(k)} | dict(settings)
         return task.replace(**settings) if settings else task
 
 

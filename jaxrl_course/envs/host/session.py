@@ -1,10 +1,15 @@
 """The live simulators behind a compiled program, which knows them only by a number."""
 
+import atexit
 import contextlib
 import itertools
+import os
+import threading
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Any, NamedTuple, Self
 
+import jax
 import numpy as np
 
 from jaxrl_course.core.errors import InputError, SimulatorError, UnfitSimulator
@@ -42,8 +47,29 @@ class Session:
         return self
 
     def __exit__(self, *_: object) -> None:
-        del _sessions[self.number]
+        if not isinstance(self.error, KeyboardInterrupt):  # That program may still call.
+            del _sessions[self.number]
         self._close()
+
+    def run(self, program: Callable[..., Tree], *arguments: Any) -> Tree:
+        """Call it in a thread, so that Ctrl-C is heard even if a simulator never returns."""
+        outcome = Future()
+
+        def call() -> None:
+            try:
+                outcome.set_result(jax.block_until_ready(program(*arguments)))
+            except BaseException as error:
+                outcome.set_exception(error)
+
+        threading.Thread(target=call, daemon=True).start()
+        try:
+            results = outcome.result()
+        except KeyboardInterrupt as error:
+            self.error = error
+            atexit.register(lambda: outcome.done() or os._exit(130))  # JAX would wait for it.
+            raise
+        self.check()
+        return results
 
     @staticmethod
     def find(number: int, name: str, make: Callable[[], Any]) -> "Session":
@@ -74,7 +100,7 @@ class Session:
             try:
                 return work()
             except BaseException as error:
-                self.error = error
+                self.error = self.error or error
         return None
 
     def check(self) -> None:

@@ -152,8 +152,8 @@ def test_offline_learners_do_not_count_on_choosing_for_a_controller(agent):
     np.testing.assert_allclose(values, [0.3, 0], atol=0.1)
 
 
-def test_logs_that_do_not_cover_the_policy_warn():
-    with pytest.warns(UserWarning, match="do not cover.*never logged"):
+def test_logs_that_do_not_cover_the_policy_are_refused():
+    with pytest.raises(ValueError, match=r"do not cover.*never logged"):
         rl.evaluate_offline(
             rl.record(planned(0.0), GRID, 100, deterministic=True), random_policy(GRID)
         )
