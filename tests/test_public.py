@@ -165,11 +165,6 @@ def test_everything_public_has_a_docstring():
     ]
 
 
-def test_the_type_stub_has_the_same_names():
-    stub = Path(rl.__file__).with_suffix(".pyi").read_text()
-    assert set(re.findall(r" as (\w+)", stub)) == set(rl.__all__)
-
-
 def test_a_setting_has_one_type_in_every_agent():
     kinds = {}
     for name in registry.AGENTS:

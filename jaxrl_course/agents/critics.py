@@ -38,11 +38,8 @@ class Critics(Node):
     ) -> tuple[Float[Array, "N"], Float[Array, "N"]]:
         """The smallest critic's value of the policy that gave `output`, and its entropy. Exact."""
         q = jnp.where(allowed(output), self.outputs(obs).min(0), 0.0)
-        value, entropy = (
-            (jnp.exp(policy.head.log_probs(output)) * q).sum(-1),
-            policy.head.entropy(output),
-        )
-        return zero_at_dead_ends(value, obs), zero_at_dead_ends(entropy, obs)
+        value = (jnp.exp(policy.head.log_probs(output)) * q).sum(-1)
+        return zero_at_dead_ends(value, obs), zero_at_dead_ends(policy.head.entropy(output), obs)
 
 
 class ContinuousCritics(Critics):

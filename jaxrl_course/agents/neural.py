@@ -183,9 +183,8 @@ class OnlineAgent(NeuralAgent):
         return self._see_rewards(after, steps), steps, metrics
 
     def _see_rewards(self, state: State, steps: Transition) -> State:
-        scaler = state.reward_scaler and state.reward_scaler.update(
-            steps.reward, steps.done, self.gamma
-        )
+        scaler = state.reward_scaler
+        scaler = scaler and scaler.update(steps.reward, steps.done, self.gamma)
         return state._replace(reward_scaler=scaler)
 
     def scaled(self, state: State, reward: Float[Array, "*batch"]) -> Float[Array, "*batch"]:

@@ -64,11 +64,8 @@ def evaluate_offline(
     if np.isnan(dataset.log_prob[dataset.from_policy]).any():
         raise InputError("dataset lacks the behaviour policy's probabilities (behaviour_prob).")
     dataset, share = _whole_episodes(dataset)
-    steps, episode, count = (
-        _steps(dataset, policy, gamma, deterministic),
-        dataset.episode,
-        len(share),
-    )
+    steps = _steps(dataset, policy, gamma, deterministic)
+    episode, count = dataset.episode, len(share)
     rows, starts = np.arange(len(episode)), np.cumsum(dataset.length) - dataset.length
     ratio = np.where(steps.own, steps.probs[rows, steps.action] / np.exp(dataset.log_prob), 1.0)
 
@@ -78,10 +75,8 @@ def evaluate_offline(
     terms = steps.reward, q[rows, steps.action], (steps.probs * q).sum(-1)
     weight, ordinary, per_decision, robust = each = np.zeros((4, count))
     for chosen, index, real in dataset._padded():
-        ratios, (reward, *modelled) = (
-            np.where(real, ratio[index], 1),
-            (x[index] * real for x in terms),
-        )
+        ratios = np.where(real, ratio[index], 1)
+        reward, *modelled = (x[index] * real for x in terms)
         each[:3, chosen] = importance_sampling(ratios, reward, gamma)
         each[3, chosen] = doubly_robust(ratios, reward, *modelled, gamma)  # pyright: ignore
     each *= share
@@ -158,9 +153,8 @@ def _steps(dataset: Dataset, policy: Policy, gamma: float, deterministic: bool) 
 def _horizon(dataset: Dataset, gamma: float) -> tuple[int, bool]:
     """The time limit if the logs show one, so that all five estimate the same; and if they do."""
     limited = bool((dataset.stop_reason == STOP_REASONS.index("truncated")).any())
-    return int(
-        dataset.length.max() if limited or gamma == 1 else min(20 / (1 - gamma), 10_000)
-    ), limited
+    steps = dataset.length.max() if limited or gamma == 1 else min(20 / (1 - gamma), 10_000)
+    return int(steps), limited
 
 
 def _row(name: str, value: float, samples: Any, scale: float = 1.0) -> dict[str, Any]:

@@ -58,11 +58,8 @@ def iqm_among(settings: int, scores: Any) -> Estimate:
     kept = len(ranked) - 2 * (cut := len(ranked) // 4)
     spread = ranked.clip(ranked[cut], ranked[-1 - cut]).var() * len(ranked)
     reach = stdtrit(kept - 1, 1 - 0.025 / settings) * np.sqrt(spread / (kept * (kept - 1)))
-    low, high = (
-        min(estimate.low, estimate.value - reach),
-        max(estimate.high, estimate.value + reach),
-    )
-    return estimate._replace(low=float(low), high=float(high))
+    low, high = float(estimate.value - reach), float(estimate.value + reach)
+    return estimate._replace(low=min(estimate.low, low), high=max(estimate.high, high))
 
 
 def middle_mean(scores: Float[np.ndarray, "... runs"]) -> Float[np.ndarray, "..."]:

@@ -112,9 +112,8 @@ def read_durations(
     from jaxrl_course.storage.sheets import column_name, read_sheet
 
     name = column_name(column)
-    table = read_sheet(
-        path, lambda found: found == name, f"a column named {column}"
-    ).without_totals([name])
+    table = read_sheet(path, lambda found: found == name, f"a column named {column}")
+    table = table.without_totals([name])
     values = table.numbers([name])
     table.check(name, values[:, 0] >= 0, "is negative")
     return values[:, 0]

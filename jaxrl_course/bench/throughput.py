@@ -88,10 +88,8 @@ def throughput(
 ) -> dict[str, Any]:
     """One seed of each agent, or the environment alone with random actions, at each lane count."""
     lanes = checked("lanes", lanes, "tuple[int, ...]", POSITIVE)
-    seconds, repeats = (
-        checked("seconds", seconds, "float", POSITIVE),
-        checked("repeats", repeats, "int", POSITIVE),
-    )
+    seconds = checked("seconds", seconds, "float", POSITIVE)
+    repeats = checked("repeats", repeats, "int", POSITIVE)
     tasks = {}
     for name in agents:
         continuous = name != ENVIRONMENT and (

@@ -8,13 +8,8 @@ from jaxrl_course.agents.agent import Agent
 from jaxrl_course.catalog import libraries
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.settings import unknown
+from jaxrl_course.envs import check
 from jaxrl_course.envs.adapters import gymnax_task
-from jaxrl_course.envs.check import (
-    check_default_limit,
-    check_hidden_limit,
-    check_shapes,
-    check_values,
-)
 from jaxrl_course.envs.task import Task
 
 TASKS = {
@@ -133,7 +128,7 @@ def with_settings(task: Any, settings: Mapping[str, Any]) -> Task:
 def check_task(task: Any) -> None:
     """Raise a ValueError that names what is wrong with a task: its shapes, then random play."""
     task = make(task)
-    check_shapes(task)
-    check_values(task)
-    check_default_limit(task)
-    check_hidden_limit(task)
+    check.check_shapes(task)
+    check.check_values(task)
+    check.check_default_limit(task)
+    check.check_hidden_limit(task)

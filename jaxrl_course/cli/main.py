@@ -48,7 +48,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             args.run(args)
         except BrokenPipeError:  # The reader, such as `head`, has seen enough.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        except (InputError, OSError) as error:
+        except (InputError, OSError, argparse.ArgumentTypeError) as error:
             print(f"jaxrl: error: {error}", file=sys.stderr)
             return 2
         except SimulatorError as error:

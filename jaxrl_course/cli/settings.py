@@ -1,7 +1,6 @@
 """An agent's settings as flags, and NAME=VALUE pairs."""
 
 import argparse
-import contextlib
 import re
 from collections.abc import Iterable
 from typing import Any
@@ -20,8 +19,12 @@ def value(text: str) -> Any:
     if text.lower() in words:
         return words[text.lower()]
     for convert in (int, float, from_json):
-        with contextlib.suppress(ValueError):
+        try:
             return convert(text)
+        except InputError as error:  # argparse would quote all of the text.
+            raise argparse.ArgumentTypeError(f"A value cannot be read: {error}.") from None
+        except ValueError:
+            continue
     return text
 
 

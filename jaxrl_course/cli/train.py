@@ -96,9 +96,8 @@ def train(args: Arguments) -> None:
 
 def run_experiment(args: Arguments, task: Any, **objects: Any) -> None:
     first, large = args.first_seed, getattr(args, "accelerator_preset", False)
-    agent = rl.preset(
-        args.agent, task, accelerator=large, **settings.agent_settings(args), **objects
-    )
+    given = settings.agent_settings(args) | objects
+    agent = rl.preset(args.agent, task, accelerator=large, **given)
     result = rl.run(
         agent,
         task,

@@ -41,7 +41,7 @@ def listed(name: str, values: Iterable[Any], most: int) -> list[Any]:
 
 def from_json(text: str | bytes) -> Any:
     """`json.loads`, for text whose nesting would later overflow the stack."""
-    too_deep = ValueError(f"its JSON is nested past the limit of {NESTING} levels")
+    too_deep = InputError(f"its JSON is nested past the limit of {NESTING} levels")
     try:
         level = [data := json.loads(text)]
     except RecursionError:

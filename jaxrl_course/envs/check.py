@@ -131,9 +131,8 @@ def may_leave_its_space(task: Task) -> bool:
         tested = all(map(gymnax_step.is_from_gymnax, gymnax_step.layers(inner.env)))
     else:
         tested = type(inner).__module__.startswith("jaxrl_course.")
-    return not tested and any(
-        isinstance(x, Indices) for x in jax.tree.leaves(inner.observation_space)
-    )
+    spaces = [] if tested else jax.tree.leaves(inner.observation_space)
+    return any(isinstance(x, Indices) for x in spaces)
 
 
 def outside_its_space(spaces: Tree, obs: Tree) -> Bool[Array, ""]:
@@ -190,9 +189,8 @@ def check_default_limit(task: Task) -> None:
     inner, limit = unwrapped(task), Task.max_steps_in_episode
     own = [x for x in type(inner).__mro__ if not x.__module__.startswith("jaxrl_course.")]
     plain = type(inner).__mro__[len(own)] in (Task, MultiAgentTask)
-    stated = (
-        any("max_steps_in_episode" in vars(x) for x in own) or inner.max_steps_in_episode != limit
-    )
+    stated = any("max_steps_in_episode" in vars(x) for x in own)
+    stated |= inner.max_steps_in_episode != limit
     if plain and not stated and (length := _fixed_length(inner, EPISODE_STEPS)) > limit:
         raise InputError(
             f"Task {task.name}: its episodes last {length:,} steps, and the default time limit "
@@ -240,10 +238,8 @@ def _fixed_length(task: Task, most: int) -> int:
 
 def _random_action(task: Task, obs: Tree, key: jax.Array) -> Tree:
     space, agents = actions_of(task), task._agent_axis
-    head, output = (
-        space.distribution(SquashedGaussian()),
-        jnp.zeros((*agents, space.outputs + space.dimensions)),
-    )
+    head = space.distribution(SquashedGaussian())
+    output = jnp.zeros((*agents, space.outputs + space.dimensions))
     if (mask := action_mask(obs)) is not None:
         output = space.masked(output, mask)
     return space.from_unit(head.sample(output, head.noise(key, agents, space.outputs)))

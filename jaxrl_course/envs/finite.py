@@ -82,10 +82,8 @@ class TableTask(Task):
     def validate(self) -> None:
         if any(isinstance(x, Tracer) for x in jax.tree.leaves(self)):
             return
-        transitions, rewards = (
-            numbers("transitions", self.transitions),
-            numbers("rewards", self.rewards),
-        )
+        transitions = numbers("transitions", self.transitions)
+        rewards = numbers("rewards", self.rewards)
         shape = transitions.shape
         if len(shape) != 3 or shape[0] != shape[2] or not transitions.size:
             raise InputError(f"transitions must have shape (states, actions, states), got {shape}.")

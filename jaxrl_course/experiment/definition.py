@@ -26,16 +26,8 @@ from jaxrl_course.storage.checkpoint import Arrays
 
 _REPLACED = [("agent", name) for name in REPLACED_SETTINGS]
 # Columns of our own in the tables of runs, which hold metrics too; and in summaries and trials.
-_OF_RUNS = {
-    "run",
-    "seed",
-    "step",
-    "steps",
-    "best_step",
-    "best_return",
-    "diverged",
-    "diverged_at_step",
-}
+_OF_RUNS = {"run", "seed", "step", "steps", "best_step", "best_return"}
+_OF_RUNS |= {"diverged", "diverged_at_step"}
 _OF_SUMMARIES = {"runs", "iqm", "low", "high", "median", "min", "max", "not_evaluated"}
 _OF_SUMMARIES |= {"first_diverged_at_step", "episode_return", "trial", "state", "seeds", "score"}
 
@@ -102,10 +94,8 @@ class Experiment:
         )
         if experiment.evaluations and not experiment.eval_episodes:
             raise InputError("evaluations needs eval_episodes above 0.")
-        for label in sweeps.repeated(
-            experiment.labels if isinstance(experiment.sweep, list) else []
-        ):
-            raise InputError(f"sweep lists the settings {label} twice.")
+        if isinstance(experiment.sweep, list) and (again := sweeps.repeated(experiment.labels)):
+            raise InputError(f"sweep lists the settings {again[0]} twice.")
         return experiment
 
     def __post_init__(self) -> None:

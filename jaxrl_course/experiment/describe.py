@@ -142,9 +142,8 @@ def rebuild(data: Any, arrays: Mapping[str, np.ndarray], given: list[Any]) -> An
         return gymnax_task.from_id(data["gymnax"], each(data["settings"]))
     if LIBRARY in data:
         workers = {WORKERS: data[WORKERS]} if WORKERS in data else {}
-        settings = {
-            k: x for k, x in data["settings"].items() if k != LIMIT or data.get(LIMITED, True)
-        }
+        unset = () if data.get(LIMITED, True) else (LIMIT,)
+        settings = {k: x for k, x in data["settings"].items() if k not in unset}
         return libraries.from_id(data[LIBRARY], each(settings) | workers)
     if "user_class" in data:
         raise NotStored(data)

@@ -2,7 +2,6 @@
 
 import json
 import os
-import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,7 +9,7 @@ import numpy as np
 
 from jaxrl_course.envs.adapters.gymnasium_task import GymnasiumTask
 from jaxrl_course.envs.adapters.library import LibraryTask, outside_in
-from jaxrl_course.experiment.fingerprint import fingerprint
+from jaxrl_course.experiment.fingerprint import fingerprint, is_installed
 
 LIBRARY, LAYERS, WORKERS, LIMITED = "library", "layers", "workers", "limited"
 _MOST_NUMBERS = 32
@@ -23,11 +22,7 @@ def describe_library(task: LibraryTask, describe: Callable[[Any], Any]) -> dict[
     apart[LIMITED] = task.limited
     classes = task.classes if isinstance(task, GymnasiumTask) else ()
     if task.id:  # A user may have registered it. The classes of an installed package do not count.
-        own = [
-            x
-            for x in classes
-            if "-packages" not in str(getattr(sys.modules.get(x.__module__), "__file__", ""))
-        ]
+        own = [x for x in classes if not is_installed(x.__module__)]
         return {LIBRARY: task.id, "settings": settings, **apart, **fingerprint(*own)}
     if isinstance(task, GymnasiumTask):
         layers, apart = json.loads(task.layers), apart | fingerprint(task.env, *classes)
@@ -59,11 +54,8 @@ def _holds(entries: Mapping[Any, Any], prefix: str, depth: int) -> dict[str, Any
     found = {}
     for key, value in entries.items():
         name = f"{prefix}{key}"
-        if (
-            "viewer" in name
-            or key in ("env", "_env")
-            or (isinstance(value, str) and os.sep in value)
-        ):
+        is_a_path = isinstance(value, str) and os.sep in value
+        if is_a_path or "viewer" in name or key in ("env", "_env"):
             continue
         if hasattr(value, "to_dict") or isinstance(value, Mapping):
             found |= _holds(getattr(value, "to_dict", lambda: value)(), f"{name}.", depth)  # noqa: B023

@@ -48,12 +48,8 @@ def checked_play(
             f"policy acts in {policy.action_space}, but {task.name} needs {task.action_space}."
         )
     key = key_of_seed(checked("seed", seed, "int", SEED))
-    return (
-        policy.replace(action_space=actions_of(task)),
-        task,
-        checked_episodes(episodes, task),
-        key,
-    )
+    policy = policy.replace(action_space=actions_of(task))
+    return policy, task, checked_episodes(episodes, task), key
 
 
 def _same_actions(ours: Space, theirs: Space) -> bool:

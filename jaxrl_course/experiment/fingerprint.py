@@ -30,6 +30,8 @@ from jaxrl_course.storage.checkpoint import key_as_data
 CODE = "code"  # its key in a description
 _KNOWN = {"jaxrl_course", "jax", "flax", "optax", "gymnax", *(x[0] for x in LIBRARIES.values())}
 _PLAIN = str | bytes | int | float | complex | range | enum.Enum | np.dtype | os.PathLike | None
+# The attributes behind a decorator, a property, a bound method and a partial function
+_STANDS_FOR = ["__wrapped__"], ["fget"], ["__func__", "__self__"], ["func", "args", "keywords"]
 _MUTATORS = {"append", "add", "extend", "update", "setdefault", "pop", "remove", "discard", "clear"}
 
 
@@ -38,11 +40,7 @@ def fingerprint(*things: Any) -> dict[str, Any]:
     reader, found = _Reader(things), {}
     for _ in range(2):  # The first reading finds out which names the code reads and changes.
         reader.seen.clear()
-        found = {
-            name: reader.hash(x)
-            for thing in things
-            for name, x in reader.named_parts(thing).items()
-        }
+        found = {k: reader.hash(x) for one in things for k, x in reader.named_parts(one).items()}
     # Each version of Python has its own bytecode.
     python = {"Python's version": "{}.{}".format(*sys.version_info)} if reader.named else {}
     return {CODE: python | found} if found else {}
@@ -57,6 +55,10 @@ def without_code(description: Any) -> Any:
     return {k: without_code(x) for k, x in description.items() if k != CODE or not has_code}
 
 
+def is_installed(module: str) -> bool:
+    return "-packages" in str(getattr(sys.modules.get(module), "__file__", ""))
+
+
 class _Reader:
     def __init__(self, things: tuple[Any, ...]) -> None:
         # An installed package is a library, unless it is the one that the user's object comes from.
@@ -67,9 +69,8 @@ class _Reader:
 
     def is_own(self, module: Any) -> bool:
         package = str(module).partition(".")[0]
-        installed = "-packages" in str(getattr(sys.modules.get(package), "__file__", ""))
         library = package in _KNOWN or package in sys.stdlib_module_names
-        return not library and (package in self.own or not installed)
+        return not library and (package in self.own or not is_installed(package))
 
     def own_classes(self, cls: type) -> list[type]:
         """`exec` leaves a class in the module builtins."""
@@ -103,10 +104,8 @@ class _Reader:
             return _digest(value if depth <= 64 else None)
         if id(value) not in self.seen:
             self.seen[id(value)] = value, "a cycle"
-            self.seen[id(value)] = (
-                value,
-                _digest([self.hash(x, depth + 1) for x in self.parts(value)]),
-            )
+            hashes = [self.hash(x, depth + 1) for x in self.parts(value)]
+            self.seen[id(value)] = value, _digest(hashes)
         return self.seen[id(value)][1]
 
     def parts(self, value: Any) -> list[Any]:
@@ -125,21 +124,12 @@ class _Reader:
             code, names = self.bytecode(value.__code__)
             read = {k: x for k, x in value.__globals__.items() if k in names} | _closure(value)
             return [code, value.__defaults__, value.__kwdefaults__, self.variables(read)]
-        # What a decorator, a property, a bound method or a partial function stands for
-        for names in (
-            ["__wrapped__"],
-            ["fget"],
-            ["__func__", "__self__"],
-            ["func", "args", "keywords"],
-        ):
+        for names in _STANDS_FOR:
             if names[0] in held or hasattr(kind, names[0]):
                 return [getattr(value, name, None) for name in names]
         if inspect.isfunction(value):  # Optax keeps its settings in closures.
-            ours = value.__module__.startswith("jaxrl_course")
-            return [
-                value.__name__,
-                *(x for x in _closure(value).values() if x is not None and not ours),
-            ]
+            cells = {} if value.__module__.startswith("jaxrl_course") else _closure(value)
+            return [value.__name__, *(x for x in cells.values() if x is not None)]
         if hasattr(kind, "__array__") and hasattr(kind, "shape"):
             with contextlib.suppress(TypeError):  # It may be a leftover of tracing.
                 x = np.asarray(key_as_data(value) if isinstance(value, jax.Array) else value)
@@ -150,13 +140,8 @@ class _Reader:
         if dataclasses.is_dataclass(value):  # A field that a later release adds has its default.
             usual = {x.name: x.default for x in dataclasses.fields(value)}
             given = value.settings() if isinstance(value, Node) else {k: held.get(k) for k in usual}
-            return [
-                {
-                    k: x
-                    for k, x in given.items()
-                    if not (isinstance(x, _PLAIN | tuple) and repr(x) == repr(usual.get(k)))
-                }
-            ]
+            plain = {k: repr(x) for k, x in given.items() if isinstance(x, _PLAIN | tuple)}
+            return [{k: x for k, x in given.items() if plain.get(k) != repr(usual.get(k))}]
         return [held.get("__name__"), *(x for x in jax.tree.leaves(value) if x is not value)]
 
     def bytecode(self, code: CodeType) -> tuple[str, set[str]]:

@@ -87,9 +87,7 @@ def _report_faults(result: Result) -> None:
 
     if seen(OUTSIDE):
         name = result._experiment.task.name
-        error = InputError(
-            f"Task {name}: in training, an observation was outside its Discrete space."
-        )
+        error = InputError(f"In training, {name} showed an observation outside its Discrete space.")
         vars(error)["result"] = result
         raise error
     if count := int(result.diverged.sum()):

@@ -52,17 +52,13 @@ def replay_records(dataset: Dataset, task: Any = None) -> Dataset:
         for chosen, index, real in dataset._padded():
             if (own := (chosen >= first) & (chosen < first + count)).any():
                 index, real = index[own], real[own]
-                again = _replay(
-                    run_task, take(dataset.action, index), *take(keys, chosen[own] - first)
-                )
+                actions = take(dataset.action, index)
+                again = _replay(run_task, actions, *take(keys, chosen[own] - first))
                 parts.append(take(jax.device_get(again), real))
                 places.append(index[real])
         first += count
-    joined, order = (
-        jax.tree.map(lambda *x: np.concatenate(x), *parts),
-        np.concatenate(places).argsort(),
-    )
-    obs, reward, next_obs = take(joined, order)
+    joined = jax.tree.map(lambda *x: np.concatenate(x), *parts)
+    obs, reward, next_obs = take(joined, np.concatenate(places).argsort())
     return dataset.replace(obs=obs, reward=reward, next_obs=next_obs)
 
 
@@ -75,9 +71,6 @@ def _replay(task: Task, actions: Tree, reset_keys: Key, keys: Key) -> Tree:
         )
         return (state, seen.obs, clock + 1), (obs, seen.reward, seen.obs)
 
-    first = (
-        *jax.vmap(functools.partial(reset_task, task))(reset_keys),
-        np.zeros(len(keys), np.int32),
-    )
+    first = *jax.vmap(functools.partial(reset_task, task))(reset_keys), np.zeros(len(keys), "int32")
     swapped = functools.partial(jax.tree.map, lambda x: x.swapaxes(0, 1))
     return swapped(jax.lax.scan(step, first, swapped(actions))[1])

@@ -104,9 +104,8 @@ def record(
     keys = recorded_keys(key, episodes + -episodes % width)
     with simulating(loop.task_of_run(task, key)) as playing:
         batches = (take(keys, slice(start, start + width)) for start in range(0, episodes, width))
-        played = Dataset.concatenate(
-            [_play(playing, policy, x, not deterministic) for x in batches]
-        )
+        parts = [_play(playing, policy, batch, not deterministic) for batch in batches]
+    played = Dataset.concatenate(parts)._only(np.arange(len(keys[0])) < episodes)
     maker = distribution_of(task) or ("gymnax" if "gymnax" in described else "jaxrl-course")
     source = {
         "episodes": episodes,
@@ -123,9 +122,7 @@ def record(
         "reward_version": reward_version or _digest(described),
         "jax_version": jax.__version__,
     }
-    return played._only(np.arange(len(played.length)) < episodes).replace(
-        notes=json.dumps([source])
-    )
+    return played.replace(notes=json.dumps([source]))
 
 
 def _digest(data: Any) -> str:

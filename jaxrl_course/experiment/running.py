@@ -43,12 +43,8 @@ def train(
         raise InputError(f"{experiment.task.name} runs on the host, and is not pure: use rl.run.")
     experiment.check()
     check_settings_apply(experiment)
-    agent, task, key, budget = (
-        experiment.agent,
-        experiment.task,
-        typed_key(key),
-        experiment.budget(0),
-    )
+    agent, task = experiment.agent, experiment.task
+    key, budget = typed_key(key), experiment.budget(0)
     ends = budget.row_ends(budget.iterations)
     parts = Pace.of(agent, task).whole(budget.iterations)
 

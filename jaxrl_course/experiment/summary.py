@@ -30,10 +30,8 @@ def by_setting(
         if len(scored) < len(returns):
             row["not_evaluated"] = len(returns) - len(scored)
         if len(scored):
-            estimate, ranked = (
-                stats.iqm_among(len(settings), scored),
-                np.nan_to_num(scored, nan=-np.inf),
-            )
+            estimate = stats.iqm_among(len(settings), scored)
+            ranked = np.nan_to_num(scored, nan=-np.inf)
             row |= {"iqm": estimate.value, "low": estimate.low, "high": estimate.high}
             row |= {"median": np.median(ranked), "min": ranked.min(), "max": ranked.max()}
         rows.append(row)

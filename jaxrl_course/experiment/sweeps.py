@@ -29,9 +29,7 @@ def checked_sweep(sweep: Any) -> Sweep:
 
 def axis(name: str, values: Any, argument: str = "sweep") -> list[Any]:
     listable = isinstance(values, Iterable) and not isinstance(values, str)
-    listed = (
-        [plain(value) for value in limits.listed(name, values, limits.SETTINGS)] if listable else []
-    )
+    listed = limits.listed(name, map(plain, values), limits.SETTINGS) if listable else []
     if not listed:
         raise InputError(f"{argument} needs a list of values for {name}, got {values!r}.")
     if repeated(listed):

@@ -1,7 +1,6 @@
 """From a task's observations to a network's inputs."""
 
 import dataclasses
-import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -120,12 +119,8 @@ class Inputs:
             if isinstance(space, Indices):
                 return space.one_hot(x.astype(jnp.int32))
             if self.moves_channels and channels_lead(space.shape):
-                x = jnp.moveaxis(x, -len(space.shape), -2 if len(space.shape) == 4 else -1)
-                x = (
-                    x.reshape(*x.shape[:-2], math.prod(x.shape[-2:]))
-                    if len(space.shape) == 4
-                    else x
-                )
+                x = jnp.moveaxis(x, -len(space.shape), 2 - len(space.shape))
+                x = jax.lax.collapse(x, x.ndim + 2 - len(space.shape))  # frames beside channels
             if self.is_image(space) and space.high.max() == 255:
                 return x / 255.0
             return x.astype(float) if moments is None else moments.normalize(x)

@@ -39,9 +39,8 @@ class Source:
         self.arguments = {} if self.fixed else _signature(given).parameters
 
     def __eq__(self, other: object) -> bool:
-        return (
-            isinstance(other, Source) and self.given is other.given and self.frozen is other.frozen
-        )
+        same = isinstance(other, Source) and self.given is other.given
+        return same and self.frozen is vars(other)["frozen"]
 
     def __hash__(self) -> int:
         return id(self.given)

@@ -36,9 +36,8 @@ def as_linen(network: Any) -> Any:
 def call(module: Any, obs: Tree, carry: Tree) -> tuple[Any, Tree]:
     """`module(obs)` or `module(obs, carry)`, whichever it takes, in its evaluation mode."""
     _, *others = inspect.signature(module.__call__).parameters.values()
-    mode = {
-        x.name: _EVALUATION[x.name] ^ as_in_training.value for x in others if x.name in _EVALUATION
-    }
+    flip = as_in_training.value
+    mode = {x.name: _EVALUATION[x.name] ^ flip for x in others if x.name in _EVALUATION}
     others = [x for x in others if x.name not in mode and x.kind != x.VAR_KEYWORD]
     needed = [x.name for x in others if x.default is x.empty]
     if any(name in ("rng", "rngs", "key") for name in needed):

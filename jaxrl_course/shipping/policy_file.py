@@ -79,20 +79,15 @@ def load(path: str | os.PathLike[str], network: Any) -> Policy:
     files.check_version(path, int(arrays[_VERSION]), FORMAT_VERSION)
     try:
         description = from_json(str(arrays[_DESCRIPTION]))
-        frozen = {
-            k.removeprefix(_FROZEN): jnp.asarray(x)
-            for k, x in arrays.items()
-            if k.startswith(_FROZEN)
-        }
+        stored = [name for name in arrays if name.startswith(_FROZEN)]
+        frozen = {name.removeprefix(_FROZEN): jnp.asarray(arrays[name]) for name in stored}
         if frozen and (source := getattr(network := as_linen(network), "nnx_source", None)):
             network = type(network)(type(source)(source.given, frozen))
         policy = _working(parts.put_together(description, arrays, network))
         if _OUTPUTS in arrays and (own := _own_network(policy)):
             error = np.abs(_outputs(own) - arrays[_OUTPUTS]).max()
             if error > 1e-3 * np.abs(arrays[_OUTPUTS]).max():
-                raise parts.NeedsNetwork(
-                    "has another network: the code given computes other outputs"
-                )
+                raise parts.NeedsNetwork("has another network: this code computes other outputs")
         return policy
     except parts.NeedsNetwork as error:
         raise InputError(f"{path} {error}.") from None

@@ -86,9 +86,8 @@ class Dataset(Node):
 
     def _only(self, episodes: np.ndarray) -> "Dataset":
         """Those whose flag is set."""
-        flags = dict.fromkeys(_PER_STEP, episodes[self.episode]) | dict.fromkeys(
-            _PER_EPISODE, episodes
-        )
+        flags = dict.fromkeys(_PER_STEP, episodes[self.episode])
+        flags |= dict.fromkeys(_PER_EPISODE, episodes)
         return self.replace(**{name: take(getattr(self, name), x) for name, x in flags.items()})
 
     def _padded(self) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
@@ -105,11 +104,9 @@ class Dataset(Node):
 
     def _in_the_order_of(self, other: "Dataset") -> "Dataset":
         """With its columns in the order of `other`'s, if both came from tables."""
-        changes, sources = {}, self.sources
+        changes, sources, theirs = {}, self.sources, other.sources
         for key, fields in _COLUMNS.items():
-            own, wanted = (
-                next((x[key] for x in d.sources if key in x), None) for d in (self, other)
-            )
+            own, wanted = (next((x[key] for x in d if key in x), None) for d in (sources, theirs))
             if own and wanted and own != wanted:
                 if sorted(own) != sorted(wanted):
                     raise InputError(f"The datasets have other columns: {wanted} and {own}.")

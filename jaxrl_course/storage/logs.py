@@ -23,9 +23,8 @@ _ABOUT_AN_ACTION = re.compile(
 def read_logs(path: str | os.PathLike[str], sheet: str | None = None) -> Dataset:
     """A dataset from a table of steps, in any order."""
     needs = "episode, step, obs, action and reward columns"
-    table = read_sheet(path, _COLUMN.fullmatch, needs, sheet, labels=("episode",)).without_totals(
-        ["reward"]
-    )
+    table = read_sheet(path, _COLUMN.fullmatch, needs, sheet, labels=("episode",))
+    table = table.without_totals(["reward"])
     obs_names, action_names = _vector(table, "obs") or ["obs"], _action_columns(table)
     next_names, discrete = [f"next_{x}" for x in obs_names], action_names == ["action"]
     names = [*obs_names, *next_names, *action_names, "reward", "step"]

@@ -80,18 +80,13 @@ class SearchSpace:
     @property
     def size(self) -> Any:
         """How many different draws there are."""
-        return math.prod(
-            len(x) if (x := _places(axis)) else math.inf for axis in self.axes.values()
-        )
+        return math.prod(len(x) if x else math.inf for x in map(_places, self.axes.values()))
 
     def at_random(self, random: np.random.Generator) -> Draw:
         def one(axis: Any) -> int | float:
-            places = _places(axis)
-            return (
-                places[random.integers(len(places))]
-                if places
-                else random.uniform(axis.low, axis.high)
-            )
+            if places := _places(axis):
+                return places[random.integers(len(places))]
+            return random.uniform(axis.low, axis.high)
 
         return {name: one(axis) for name, axis in self.axes.items()}
 

@@ -58,11 +58,7 @@ def race(
                 result = carry_out(experiment, None, stage, progress=False, **options)
             except SimulatorError as error:  # Only the runs that met it have no return.
                 result = getattr(error, "result", None)
-                if (
-                    result is None
-                    or isinstance(error, InputError)
-                    or np.isnan(result.returns).all()
-                ):
+                if not result or isinstance(error, InputError) or np.isnan(result.returns).all():
                     raise
                 warnings.warn(f"A trial counts as diverged, since {error}", stacklevel=1)
         paused = {run: outcome for outcome in result._outcomes for run in outcome.runs}
@@ -76,9 +72,7 @@ def race(
         # A trial that ties with the median goes on, since nothing yet tells them apart.
         median = ranks[len(ranks) // 2]
         whole = set(np.flatnonzero(result.diverged | ~np.isnan(result.returns)))
-        going = {
-            x: runs for x, runs in going.items() if trials[x].rank >= median and whole >= {*runs}
-        }
+        going = {x: own for x, own in going.items() if trials[x].rank >= median and whole >= {*own}}
     return trials
 
 

@@ -10,13 +10,11 @@ from jaxtyping import Array
 from jaxrl_course.agents.agent import Clock, State
 from jaxrl_course.agents.model_based.dynamics import Dynamics, LearnedTask, outcome
 from jaxrl_course.agents.model_based.planner import Planner
-from jaxrl_course.agents.neural import OnlineAgent
 from jaxrl_course.agents.off_policy import updates
-from jaxrl_course.agents.off_policy.updates import RATE
-from jaxrl_course.agents.rhythm import Rhythm
+from jaxrl_course.agents.off_policy.updates import ReplayAgent
 from jaxrl_course.backends import random
 from jaxrl_course.core.errors import InputError
-from jaxrl_course.core.settings import COUNT, NON_NEGATIVE, POSITIVE, UNIT, setting
+from jaxrl_course.core.settings import COUNT, NON_NEGATIVE, UNIT, setting
 from jaxrl_course.core.trees import take
 from jaxrl_course.core.types import Key, Metrics, Tree
 from jaxrl_course.envs.host.task import HostTask
@@ -35,7 +33,7 @@ class Statistics(NamedTuple):
     outcomes: Moments
 
 
-class MPC(OnlineAgent):
+class MPC(ReplayAgent):
     """Learns what each action does and pays, and plans afresh before every step.
 
     It has no value function, so it cannot see a reward that is more than `horizon` steps away.
@@ -50,15 +48,12 @@ class MPC(OnlineAgent):
     rounds: int = setting(2, "Of the cross-entropy method, for each action.", COUNT)
     exploration_noise: float = setting(0.1, "Standard deviation when acting.", NON_NEGATIVE)
     epsilon: float = setting(0.05, "Share of random actions, if they are discrete.", UNIT)
-    batch_size: int = setting(64, "Transitions in one gradient step.", POSITIVE)
-    updates_per_step: float = setting(
-        2, "Updates for each step of all environments; 0.25 is one in four.", RATE, static=True
-    )
-    buffer_size: int = setting(10_000, "Transitions that each run keeps.", POSITIVE)
-    warmup_steps: int = setting(200, "Random transitions before learning.", NON_NEGATIVE)
+    batch_size: int = 64
+    updates_per_step: float = 2
+    buffer_size: int = 10_000
+    warmup_steps: int = 200
     num_envs: int = 1
     hidden: tuple[int, ...] = (32, 32)
-    activation: str = "relu"
     learning_rate: float = 3e-3
 
     # Not settings here: a model always standardises what it reads and what it predicts.
@@ -72,7 +67,8 @@ class MPC(OnlineAgent):
         state, steps, metrics = self.collect(task, state, explorer, collect_key, 1)
         seen = state.normalizer
         seen = Statistics(seen.obs.update(steps.obs), seen.outcomes.update(outcome(steps)))
-        state, learn = state._replace(normalizer=seen), functools.partial(self.learn, task, clock)
+        state = state._replace(normalizer=seen)
+        learn = functools.partial(self.learn, task, clock=clock)
         state, learned = updates.store_and_update(self, learn, state, steps, learn_key, clock)
         return state, metrics | learned
 
@@ -83,7 +79,7 @@ class MPC(OnlineAgent):
         return self.policy(task, state).replace(head=EpsilonGreedy(epsilon=epsilon))
 
     def learn(
-        self, task: Task, clock: Clock, state: State, buffer: Replay, keys: Key
+        self, task: Task, state: State, buffer: Replay, keys: Key, clock: Clock
     ) -> tuple[State, Metrics]:
         """Draw a batch, and fit every member to it."""
         steps, _ = buffer.window(buffer.draw_uniform(keys[0], self.batch_size), 1)
@@ -142,14 +138,8 @@ class MPC(OnlineAgent):
         members = [network.init(key, task.action_space.outputs) for key in keys]
         return updates.with_replay(self, task, self.start(task, members, lane_key, normalizer=seen))
 
-    def steps_per_iteration(self, task: Task) -> int:
-        return self.num_envs
-
-    def _rhythm(self) -> Rhythm:
-        return updates.rhythm(self)
-
     def validate(self) -> None:
-        updates.validate_replay(self)
+        super().validate()
         if self.elites >= self.candidates:
             raise InputError(
                 f"elites ({self.elites}) must be fewer than candidates ({self.candidates})."
@@ -160,4 +150,3 @@ class MPC(OnlineAgent):
         space = task.observation_space
         if not isinstance(space, Box) or len(space.shape) != 1:
             raise InputError(f"MPC needs one vector as its observation; {task.name} has {space}.")
-        updates.check_replay(self, task)

@@ -9,24 +9,14 @@ import optax
 from jaxtyping import Array, Float, Int
 
 from jaxrl_course.agents.agent import Clock, State, linear_decay, with_extra
-from jaxrl_course.agents.neural import OnlineAgent, loss_and_metrics
+from jaxrl_course.agents.neural import loss_and_metrics
 from jaxrl_course.agents.off_policy import retrace, updates
 from jaxrl_course.agents.off_policy.action_values import ActionValues, of_action
-from jaxrl_course.agents.off_policy.updates import RATE
-from jaxrl_course.agents.rhythm import Rhythm
+from jaxrl_course.agents.off_policy.updates import ReplayAgent
 from jaxrl_course.backends.kernels import argmax
 from jaxrl_course.backends.random import fan_out
 from jaxrl_course.core.errors import InputError
-from jaxrl_course.core.settings import (
-    COUNT,
-    FRACTION,
-    NON_NEGATIVE,
-    POSITIVE,
-    UNIT,
-    Rule,
-    one_of,
-    setting,
-)
+from jaxrl_course.core.settings import COUNT, FRACTION, POSITIVE, UNIT, Rule, one_of, setting
 from jaxrl_course.core.types import Key, Metrics, Tree, zero_at_dead_ends
 from jaxrl_course.envs.spaces import Discrete
 from jaxrl_course.envs.task import Task
@@ -62,18 +52,13 @@ class Outputs(NamedTuple):
     params: Tree
 
 
-class DQN(OnlineAgent):
+class DQN(ReplayAgent):
     """Deep Q-learning. Double, dueling, n-step, prioritised and distributional combine freely."""
 
     epsilon_start: float = setting(1.0, "Exploration rate at first.", UNIT)
     epsilon_end: float = setting(0.05, "Exploration rate at last.", UNIT)
     exploration_fraction: float = setting(0.3, "Share of the run over which it falls.", FRACTION)
-    batch_size: int = setting(128, "Transitions in one gradient step.", POSITIVE)
-    updates_per_step: float = setting(
-        2, "Updates for each step of all environments; 0.25 is one in four.", RATE, static=True
-    )
-    buffer_size: int = setting(51_200, "Transitions that each run keeps.", POSITIVE)
-    warmup_steps: int = setting(1_024, "Random transitions before learning.", NON_NEGATIVE)
+    updates_per_step: float = 2
     n_steps: int = setting(1, "Rewards summed before bootstrapping.", POSITIVE)
     retrace_lambda: float | None = setting(None, "Correct those steps by Retrace.", UNIT)
     exploration_hold: int = setting(1, "Steps for which a random action is kept.", COUNT)
@@ -90,11 +75,8 @@ class DQN(OnlineAgent):
     atoms: int = setting(32, "Size of that distribution.", Rule(lambda n: n > 1, "at least 2"))
     value_min: float = setting(-10.0, "Lowest categorical atom, in scaled reward.")
     value_max: float = setting(10.0, "Highest categorical atom, in scaled reward.")
-    num_envs: int = 8
-    activation: str = "relu"
     gamma: float = 0.98
     normalize_rewards: bool = True
-    learning_rate: float = 2e-3
 
     action_spaces: ClassVar[tuple[type, ...]] = (Discrete,)
     _steady: ClassVar[bool] = True
@@ -219,14 +201,8 @@ class DQN(OnlineAgent):
         state = self.start(task, params, lane_key, target=params, extra=extra)
         return updates.with_replay(self, task, state, self.prioritized)
 
-    def steps_per_iteration(self, task: Task) -> int:
-        return self.num_envs
-
-    def _rhythm(self) -> Rhythm:
-        return updates.rhythm(self)
-
     def validate(self) -> None:
-        updates.validate_replay(self)
+        super().validate()
         if self.retrace_lambda is not None:
             retrace.validate(self)
         low, high = self.value_min, self.value_max
@@ -234,7 +210,3 @@ class DQN(OnlineAgent):
             raise InputError(f"value_min ({low}) must be below value_max ({high}).")
         if self.target_period >= 2**30:
             raise InputError(f"target_period must be below 2**30, got {self.target_period}.")
-
-    def check(self, task: Task) -> None:
-        super().check(task)
-        updates.check_replay(self, task)

@@ -69,10 +69,8 @@ class PQN(OnlineAgent):
             params, moments, metrics = self.descend(loss, carry[0], carry[1], clock)
             return (params, moments), metrics
 
-        first, data = (
-            (state.params, state.optimizer),
-            (steps.obs, steps.action, steps.done, steps.carry, target),
-        )
+        first = state.params, state.optimizer
+        data = steps.obs, steps.action, steps.done, steps.carry, target
         (params, moments), learned = scan_minibatches(
             update, first, data, shuffle_key, self.epochs, self.minibatches, self.has_memory
         )

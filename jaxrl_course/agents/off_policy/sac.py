@@ -1,6 +1,5 @@
 """Soft actor-critic (Haarnoja et al., 2018), and its discrete form (Christodoulou, 2019)."""
 
-import functools
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -11,12 +10,10 @@ from jaxtyping import Array, Float
 from jaxrl_course.agents.agent import Clock, State
 from jaxrl_course.agents.checks import check_privileged
 from jaxrl_course.agents.critics import critics_of, soft_policy
-from jaxrl_course.agents.neural import OnlineAgent, loss_and_metrics
+from jaxrl_course.agents.neural import loss_and_metrics
 from jaxrl_course.agents.off_policy import updates
-from jaxrl_course.agents.off_policy.updates import RATE
-from jaxrl_course.agents.rhythm import Rhythm
-from jaxrl_course.backends.random import fan_out
-from jaxrl_course.core.settings import FRACTION, NAMES, NON_NEGATIVE, POSITIVE, UNIT, setting
+from jaxrl_course.agents.off_policy.updates import ReplayAgent
+from jaxrl_course.core.settings import FRACTION, NAMES, POSITIVE, UNIT, setting
 from jaxrl_course.core.types import Key, Metrics, Tree, action_mask
 from jaxrl_course.envs.task import Task, actions_of
 from jaxrl_course.networks.policy import Policy
@@ -50,15 +47,9 @@ class Outputs(NamedTuple):
     params: Tree
 
 
-class SAC(OnlineAgent):
+class SAC(ReplayAgent):
     """Soft actor-critic with twin critics and a learned temperature."""
 
-    batch_size: int = setting(128, "Transitions in one gradient step.", POSITIVE)
-    updates_per_step: float = setting(
-        4, "Updates for each step of all environments; 0.25 is one in four.", RATE, static=True
-    )
-    buffer_size: int = setting(51_200, "Transitions that each run keeps.", POSITIVE)
-    warmup_steps: int = setting(1_024, "Random transitions before learning.", NON_NEGATIVE)
     n_steps: int = setting(1, "Rewards summed before bootstrapping.", POSITIVE)
     tau: float = setting(0.01, "Share of the online network mixed into the target.", FRACTION)
     initial_temperature: float = setting(0.2, "First weight of the entropy.", POSITIVE)
@@ -66,20 +57,8 @@ class SAC(OnlineAgent):
     target_entropy_share: float = setting(0.3, "Of the largest entropy, if discrete.", UNIT)
     clip_separately: bool = setting(False, "Clip each network's gradient on its own.")
     privileged: tuple[str, ...] = setting((), "Entries of obs that only the critic sees.", NAMES)
-    num_envs: int = 8
-    activation: str = "relu"
-    learning_rate: float = 2e-3
 
     _steady: ClassVar[bool] = True
-
-    def step(self, task: Task, state: State, key: Key, clock: Clock) -> tuple[State, Metrics]:
-        collect_key, learn_key = fan_out(key, (2,))
-        explorer = updates.explorer(self, task, state, clock)
-        state, steps, metrics = self._rollout(task, state, explorer, collect_key, 1)
-        state = self.observe(state, steps)
-        learn = functools.partial(self.learn, task, clock=clock)
-        state, learned = updates.store_and_update(self, learn, state, steps, learn_key, clock)
-        return state, metrics | learned
 
     def learn(
         self, task: Task, state: State, buffer: Replay, keys: Key, clock: Clock
@@ -155,16 +134,6 @@ class SAC(OnlineAgent):
         state = self.start(task, params, lane_key, target={"critics": params["critics"]})
         return updates.with_replay(self, task, state)
 
-    def steps_per_iteration(self, task: Task) -> int:
-        return self.num_envs
-
-    def _rhythm(self) -> Rhythm:
-        return updates.rhythm(self)
-
-    def validate(self) -> None:
-        updates.validate_replay(self)
-
     def check(self, task: Task) -> None:
         super().check(task)
         check_privileged(self.privileged, task)
-        updates.check_replay(self, task)

@@ -1,6 +1,6 @@
 """Twin delayed DDPG (Fujimoto et al., 2018). DDPG is the case without its three changes."""
 
-import functools
+import dataclasses
 from typing import Any, ClassVar
 
 import jax
@@ -11,13 +11,11 @@ from jaxtyping import Array
 from jaxrl_course.agents.agent import Clock, State
 from jaxrl_course.agents.checks import check_privileged
 from jaxrl_course.agents.critics import critics_of
-from jaxrl_course.agents.neural import OnlineAgent
 from jaxrl_course.agents.off_policy import updates
-from jaxrl_course.agents.off_policy.updates import RATE
+from jaxrl_course.agents.off_policy.updates import ReplayAgent
 from jaxrl_course.agents.rhythm import Rhythm
 from jaxrl_course.backends import random
 from jaxrl_course.backends.loops import branch
-from jaxrl_course.backends.random import fan_out
 from jaxrl_course.core.settings import COUNT, FRACTION, NAMES, NON_NEGATIVE, POSITIVE, setting
 from jaxrl_course.core.types import Key, Metrics, Tree
 from jaxrl_course.envs.spaces import Box
@@ -27,15 +25,9 @@ from jaxrl_course.ops.exploration import NoisyDeterministic
 from jaxrl_course.rollout.replay import Replay
 
 
-class TD3(OnlineAgent):
+class TD3(ReplayAgent):
     """A deterministic actor for continuous actions. Noise is in half-widths of the bounds."""
 
-    batch_size: int = setting(128, "Transitions in one gradient step.", POSITIVE)
-    updates_per_step: float = setting(
-        4, "Updates for each step of all environments; 0.25 is one in four.", RATE, static=True
-    )
-    buffer_size: int = setting(51_200, "Transitions that each run keeps.", POSITIVE)
-    warmup_steps: int = setting(1_024, "Random transitions before learning.", NON_NEGATIVE)
     n_steps: int = setting(1, "Rewards summed before bootstrapping.", POSITIVE)
     tau: float = setting(0.02, "Share of the online network mixed into the target.", FRACTION)
     exploration_noise: float = setting(0.2, "Standard deviation when acting.", NON_NEGATIVE)
@@ -44,20 +36,8 @@ class TD3(OnlineAgent):
     policy_delay: int = setting(2, "Critic updates for each actor update.", COUNT)
     critics: int = setting(2, "The target takes the smallest of this many.", COUNT)
     privileged: tuple[str, ...] = setting((), "Entries of obs that only the critic sees.", NAMES)
-    num_envs: int = 8
-    activation: str = "relu"
-    learning_rate: float = 2e-3
 
     action_spaces: ClassVar[tuple[type, ...]] = (Box,)
-
-    def step(self, task: Task, state: State, key: Key, clock: Clock) -> tuple[State, Metrics]:
-        collect_key, learn_key = fan_out(key, (2,))
-        explorer = updates.explorer(self, task, state, clock)
-        state, steps, metrics = self._rollout(task, state, explorer, collect_key, 1)
-        state = self.observe(state, steps)
-        learn = functools.partial(self.learn, task, clock=clock)
-        state, learned = updates.store_and_update(self, learn, state, steps, learn_key, clock)
-        return state, metrics | learned
 
     def learn(
         self, task: Task, state: State, buffer: Replay, keys: Key, clock: Clock, delayed: Any = True
@@ -125,16 +105,9 @@ class TD3(OnlineAgent):
         state = self.start(task, params, lane_key, optimizer=moments, target=params)
         return updates.with_replay(self, task, state)
 
-    def steps_per_iteration(self, task: Task) -> int:
-        return self.num_envs
-
     def _rhythm(self) -> Rhythm:
-        return updates.rhythm(self, self.policy_delay)
-
-    def validate(self) -> None:
-        updates.validate_replay(self)
+        return dataclasses.replace(super()._rhythm(), delay=self.policy_delay)
 
     def check(self, task: Task) -> None:
         super().check(task)
         check_privileged(self.privileged, task)
-        updates.check_replay(self, task)

@@ -1,5 +1,6 @@
-"""What the methods with a replay buffer call: store a step, then take the updates that are due."""
+"""The methods with a replay buffer store a step, then take the updates that are due."""
 
+import functools
 import warnings
 from collections.abc import Callable
 from fractions import Fraction
@@ -11,11 +12,12 @@ from jaxtyping import Array, Bool, Int
 
 from jaxrl_course.agents.agent import Clock, State
 from jaxrl_course.agents.checks import check_bounded
+from jaxrl_course.agents.neural import OnlineAgent
 from jaxrl_course.agents.rhythm import Rhythm
 from jaxrl_course.backends.loops import Stride, repeat
 from jaxrl_course.backends.random import fan_out, nth
 from jaxrl_course.core.errors import InputError
-from jaxrl_course.core.settings import Rule
+from jaxrl_course.core.settings import NON_NEGATIVE, POSITIVE, Rule, setting
 from jaxrl_course.core.trees import cast_like, take
 from jaxrl_course.core.types import BEHAVIOUR_LOG_PROB, Key, Mean, Metrics, Transition, Tree
 from jaxrl_course.envs.task import Task
@@ -25,13 +27,64 @@ from jaxrl_course.rollout.lanes import step_lanes
 from jaxrl_course.rollout.replay import Batch, Replay, allocate
 
 _LONGEST_CYCLE = 10_000  # steps
-RATE = Rule(lambda x: 1 / _LONGEST_CYCLE <= x < 2**31, "at least 0.0001, and below 2**31")
+_RATE = Rule(lambda x: 1 / _LONGEST_CYCLE <= x < 2**31, "at least 0.0001, and below 2**31")
 
 
-def rhythm(agent: Any, delay: int = 1) -> Rhythm:
-    """Updates begin with the step that ends the warm-up, and average `updates_per_step`."""
-    rate = Fraction(agent.updates_per_step).limit_denominator(_LONGEST_CYCLE)
-    return Rhythm(max(0, _warmup_iterations(agent) - 1), rate, delay)
+class ReplayAgent(OnlineAgent):
+    """An agent that stores each step, and learns from batches that it draws again."""
+
+    batch_size: int = setting(128, "Transitions in one gradient step.", POSITIVE)
+    updates_per_step: float = setting(
+        4, "Updates for each step of all environments; 0.25 is one in four.", _RATE, static=True
+    )
+    buffer_size: int = setting(51_200, "Transitions that each run keeps.", POSITIVE)
+    warmup_steps: int = setting(1_024, "Random transitions before learning.", NON_NEGATIVE)
+    num_envs: int = 8
+    activation: str = "relu"
+    learning_rate: float = 2e-3
+
+    def step(self, task: Task, state: State, key: Key, clock: Clock) -> tuple[State, Metrics]:
+        collect_key, learn_key = fan_out(key, (2,))
+        policy = explorer(self, task, state, clock)
+        state, steps, metrics = self._rollout(task, state, policy, collect_key, 1)
+        state, learn = self.observe(state, steps), functools.partial(self.learn, task, clock=clock)
+        state, learned = store_and_update(self, learn, state, steps, learn_key, clock)
+        return state, metrics | learned
+
+    def learn(
+        self, task: Task, state: State, buffer: Replay, keys: Key, clock: Clock
+    ) -> tuple[State, Metrics]:
+        """Draw a batch, and take one gradient step."""
+        raise NotImplementedError
+
+    def steps_per_iteration(self, task: Task) -> int:
+        return self.num_envs
+
+    def _rhythm(self) -> Rhythm:
+        """Updates begin with the step that ends the warm-up, and average `updates_per_step`."""
+        rate = Fraction(self.updates_per_step).limit_denominator(_LONGEST_CYCLE)
+        return Rhythm(max(0, _warmup_iterations(self) - 1), rate)
+
+    def validate(self) -> None:
+        if self.updates_per_step % 1 == 0:
+            vars(self)["updates_per_step"] = int(self.updates_per_step)
+        for name in ("batch_size", "num_envs"):
+            if self.buffer_size < (least := getattr(self, name)):
+                raise InputError(
+                    f"buffer_size ({self.buffer_size}) must be at least {name} ({least})."
+                )
+
+    def check(self, task: Task) -> None:
+        super().check(task)
+        check_bounded(type(self).__name__, task)
+        if self.buffer_size >= 2**31:
+            raise InputError(
+                f"buffer_size ({self.buffer_size:,}) must be below 2**31: even the rewards would "
+                f"take {self.buffer_size * 4 / 2**30:,.0f} GiB of memory."
+            )
+        if short := -self.buffer_size % self.num_envs:
+            size = self.buffer_size + short
+            warnings.warn(f"buffer_size is rounded up to {size} to fit num_envs.", stacklevel=2)
 
 
 def warming_up(agent: Any, clock: Clock) -> Bool[Array, ""]:
@@ -122,25 +175,3 @@ def example_step(agent: Any, task: Task, state: State) -> Transition:
 def with_replay(agent: Any, task: Task, state: State, prioritized: bool = False) -> State:
     example = example_step(agent, task, state)
     return state._replace(replay=allocate(example, agent.buffer_size, prioritized))
-
-
-def validate_replay(agent: Any) -> None:
-    if agent.updates_per_step % 1 == 0:
-        vars(agent)["updates_per_step"] = int(agent.updates_per_step)
-    for name in ("batch_size", "num_envs"):
-        if agent.buffer_size < (least := getattr(agent, name)):
-            raise InputError(
-                f"buffer_size ({agent.buffer_size}) must be at least {name} ({least})."
-            )
-
-
-def check_replay(agent: Any, task: Task) -> None:
-    check_bounded(type(agent).__name__, task)
-    if agent.buffer_size >= 2**31:
-        raise InputError(
-            f"buffer_size ({agent.buffer_size:,}) must be below 2**31: even the rewards would "
-            f"take {agent.buffer_size * 4 / 2**30:,.0f} GiB of memory."
-        )
-    if short := -agent.buffer_size % agent.num_envs:
-        size = agent.buffer_size + short
-        warnings.warn(f"buffer_size is rounded up to {size}, a multiple of num_envs.", stacklevel=2)

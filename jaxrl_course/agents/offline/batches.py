@@ -1,4 +1,4 @@
-"""What the methods that learn from a dataset call: its checks, its statistics and its batches."""
+"""What the methods that learn from a dataset share: its checks, statistics and batches."""
 
 from typing import Any
 
@@ -8,24 +8,42 @@ from jaxtyping import Array, Int
 
 from jaxrl_course.agents.agent import State
 from jaxrl_course.agents.checks import check_bounded
+from jaxrl_course.agents.neural import NeuralAgent
 from jaxrl_course.backends import random
 from jaxrl_course.core.errors import InputError
-from jaxrl_course.core.settings import Rule
+from jaxrl_course.core.settings import POSITIVE, Rule, setting
 from jaxrl_course.core.types import Key, Tree
 from jaxrl_course.envs.task import Task, actions_of
 from jaxrl_course.networks.inputs import Inputs, update_normalizer
+from jaxrl_course.networks.policy import Policy
 from jaxrl_course.rollout.replay import Batch
 from jaxrl_course.storage.dataset import Dataset, check_fits
 
-DATASET = Rule(lambda x: x is None or isinstance(x, Dataset), "an rl.Dataset")
+_DATASET = Rule(lambda x: x is None or isinstance(x, Dataset), "an rl.Dataset")
 
 
-def check_dataset(agent: Any, task: Task) -> None:
-    name = type(agent).__name__
-    check_bounded(name, task)
-    if agent.dataset is None:
-        raise InputError(f"{name} needs a dataset. The command is `jaxrl offline`.")
-    check_fits(agent.dataset, Inputs.of(task.observation_space), task.action_space)
+class OfflineAgent(NeuralAgent):
+    """An agent that learns from logged episodes. A step is one update, and the task only tests."""
+
+    dataset: Any = setting(None, "The logged episodes.", _DATASET, kw_only=False)
+    batch_size: int = setting(256, "Transitions in one gradient step.", POSITIVE)
+    normalize_observations: bool = setting(True, "By the mean and variance of those seen.")
+    activation: str = "relu"
+    learning_rate: float = 2e-3
+
+    def policy(self, task: Task, state: State) -> Policy:
+        return self.stochastic(task, state.params["actor"], state.normalizer)
+
+    def steps_per_iteration(self, task: Task) -> int:
+        return 1
+
+    def check(self, task: Task) -> None:
+        super().check(task)
+        name = type(self).__name__
+        check_bounded(name, task)
+        if self.dataset is None:
+            raise InputError(f"{name} needs a dataset. The command is `jaxrl offline`.")
+        check_fits(self.dataset, Inputs.of(task.observation_space), task.action_space)
 
 
 def first_state(agent: Any, task: Task, params: Tree, **fields: Any) -> State:

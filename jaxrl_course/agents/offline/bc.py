@@ -1,28 +1,17 @@
 """Behaviour cloning."""
 
-from typing import Any
-
 import jax
 from jaxtyping import Array
 
 from jaxrl_course.agents.agent import Clock, State
-from jaxrl_course.agents.neural import NeuralAgent
 from jaxrl_course.agents.offline import batches
-from jaxrl_course.core.settings import POSITIVE, setting
 from jaxrl_course.core.types import Key, Metrics, Tree
 from jaxrl_course.envs.task import Task
-from jaxrl_course.networks.policy import Policy
 from jaxrl_course.ops.losses import masked_mean
 
 
-class BC(NeuralAgent):
+class BC(batches.OfflineAgent):
     """Behaviour cloning: make the logged actions likely. The task is used only to evaluate."""
-
-    dataset: Any = setting(None, "The logged episodes.", batches.DATASET, kw_only=False)
-    batch_size: int = setting(256, "Transitions in one gradient step.", POSITIVE)
-    normalize_observations: bool = setting(True, "By the mean and variance of those seen.")
-    activation: str = "relu"
-    learning_rate: float = 2e-3
 
     def step(self, task: Task, state: State, key: Key, clock: Clock) -> tuple[State, Metrics]:
         batch = batches.read(self.dataset, task, batches.draw(self, jax.random.split(key)[0]))
@@ -36,16 +25,6 @@ class BC(NeuralAgent):
         params, moments, metrics = self.descend(loss, state.params, state.optimizer, clock)
         return state._replace(params=params, optimizer=moments), metrics
 
-    def policy(self, task: Task, state: State) -> Policy:
-        return self.stochastic(task, state.params["actor"], state.normalizer)
-
     def init(self, task: Task, key: Key) -> State:
         actor = self.stochastic(task).network.init(jax.random.split(key)[0])
         return batches.first_state(self, task, {"actor": actor})
-
-    def steps_per_iteration(self, task: Task) -> int:
-        return 1
-
-    def check(self, task: Task) -> None:
-        super().check(task)
-        batches.check_dataset(self, task)

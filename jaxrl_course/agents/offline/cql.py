@@ -1,7 +1,5 @@
 """Conservative Q-learning (Kumar et al., 2020)."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import optax
@@ -9,7 +7,6 @@ from jaxtyping import Array, Float, Int
 
 from jaxrl_course.agents.agent import Clock, State
 from jaxrl_course.agents.critics import Critics, critics_of, soft_policy
-from jaxrl_course.agents.neural import NeuralAgent
 from jaxrl_course.agents.offline import batches
 from jaxrl_course.backends import random
 from jaxrl_course.backends.loops import branch
@@ -21,12 +18,9 @@ from jaxrl_course.ops.losses import masked_mean
 from jaxrl_course.rollout.replay import Batch
 
 
-class CQL(NeuralAgent):
+class CQL(batches.OfflineAgent):
     """Conservative Q-learning: SAC that undervalues the actions that the logs lack."""
 
-    dataset: Any = setting(None, "The logged episodes.", batches.DATASET, kw_only=False)
-    batch_size: int = setting(256, "Transitions in one gradient step.", POSITIVE)
-    normalize_observations: bool = setting(True, "By the mean and variance of those seen.")
     gamma: float = setting(0.99, "Discount factor.", UNIT)
     reward_scale: float = setting(1.0, "Multiplies rewards for learning only.", POSITIVE)
     tau: float = setting(0.02, "Share of the online network mixed into the target.", FRACTION)
@@ -35,8 +29,6 @@ class CQL(NeuralAgent):
         0.02, "Weight of the entropy, and the penalty's softness.", POSITIVE
     )
     action_samples: int = setting(4, "Random continuous actions in the penalty.", COUNT)
-    activation: str = "relu"
-    learning_rate: float = 2e-3
 
     def step(self, task: Task, state: State, key: Key, clock: Clock) -> tuple[State, Metrics]:
         draw_key, key = jax.random.split(key)
@@ -113,10 +105,3 @@ class CQL(NeuralAgent):
         }
         target = {"critics": params["critics"]}
         return batches.first_state(self, task, params, target=target, data=self.dataset.terminated)
-
-    def steps_per_iteration(self, task: Task) -> int:
-        return 1
-
-    def check(self, task: Task) -> None:
-        super().check(task)
-        batches.check_dataset(self, task)

@@ -1,7 +1,5 @@
 """Implicit Q-learning (Kostrikov et al., 2021)."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import optax
@@ -9,29 +7,22 @@ from jaxtyping import Array, Float
 
 from jaxrl_course.agents.agent import Clock, State
 from jaxrl_course.agents.critics import critics_of
-from jaxrl_course.agents.neural import NeuralAgent
 from jaxrl_course.agents.offline import batches
 from jaxrl_course.core.settings import FRACTION, POSITIVE, UNIT, setting
 from jaxrl_course.core.types import Key, Metrics, Tree
 from jaxrl_course.envs.task import Task
 from jaxrl_course.networks.network import Neural
-from jaxrl_course.networks.policy import Policy
 from jaxrl_course.ops.losses import masked_mean
 
 
-class IQL(NeuralAgent):
+class IQL(batches.OfflineAgent):
     """Implicit Q-learning: it values only logged actions, and clones the better ones."""
 
-    dataset: Any = setting(None, "The logged episodes.", batches.DATASET, kw_only=False)
-    batch_size: int = setting(256, "Transitions in one gradient step.", POSITIVE)
-    normalize_observations: bool = setting(True, "By the mean and variance of those seen.")
     gamma: float = setting(0.99, "Discount factor.", UNIT)
     reward_scale: float = setting(1.0, "Multiplies rewards for learning only.", POSITIVE)
     tau: float = setting(0.02, "Share of the online network mixed into the target.", FRACTION)
     expectile: float = setting(0.8, "0.5 values the behaviour; near 1, its best actions.", UNIT)
     temperature: float = setting(0.05, "Of the cloning weights; lower is greedier.", POSITIVE)
-    activation: str = "relu"
-    learning_rate: float = 2e-3
 
     def step(self, task: Task, state: State, key: Key, clock: Clock) -> tuple[State, Metrics]:
         index = batches.draw(self, jax.random.split(key)[0])
@@ -68,9 +59,6 @@ class IQL(NeuralAgent):
     def state_values(self, task: Task, params: Tree, normalizer: Tree) -> Neural:
         return self.build(task, params, normalizer, outputs=1, gain=0.1)
 
-    def policy(self, task: Task, state: State) -> Policy:
-        return self.stochastic(task, state.params["actor"], state.normalizer)
-
     def init(self, task: Task, key: Key) -> State:
         actor_key, key = jax.random.split(key)
         critic_key, value_key = jax.random.split(key)
@@ -81,10 +69,3 @@ class IQL(NeuralAgent):
         }
         target = {"critics": params["critics"]}
         return batches.first_state(self, task, params, target=target, data=self.dataset.terminated)
-
-    def steps_per_iteration(self, task: Task) -> int:
-        return 1
-
-    def check(self, task: Task) -> None:
-        super().check(task)
-        batches.check_dataset(self, task)

@@ -1,14 +1,18 @@
 """A stochastic policy and its state values: two networks, or two layers on one torso."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxrl_course.agents.agent import State
+from jaxrl_course.agents.checks import check_privileged
+from jaxrl_course.agents.neural import OnlineAgent
 from jaxrl_course.core.pytree import Node
+from jaxrl_course.core.settings import NAMES, NON_NEGATIVE, POSITIVE, UNIT, setting
 from jaxrl_course.core.types import Key, Metrics, Tree
+from jaxrl_course.envs.joint_spaces import EVERY_SPACE
 from jaxrl_course.envs.task import Task
 from jaxrl_course.networks.modules import OUTPUT_LAYER
 from jaxrl_course.networks.network import Neural
@@ -75,10 +79,42 @@ class ActorCritic(Node):
         return self.actor._constrain(output, obs), values
 
 
-def first_state(agent: Any, task: Task, key: Key) -> State:
-    """For an agent whose `networks` gives an ActorCritic."""
-    actor_key, critic_key, lane_key = jax.random.split(key, 3)
-    return agent.start(task, agent.networks(task, None, None).init(actor_key, critic_key), lane_key)
+class ActorCriticAgent(OnlineAgent):
+    """An on-policy agent with an actor and a critic."""
+
+    entropy_coef: float = setting(0.01, "Weight of the entropy bonus.", NON_NEGATIVE)
+    privileged: tuple[str, ...] = setting((), "Entries of obs that only the critic sees.", NAMES)
+    learning_rate: float = 3e-3
+    normalize_rewards: bool = True
+
+    action_spaces: ClassVar[tuple[type, ...]] = EVERY_SPACE
+
+    def networks(self, task: Task, params: Tree, normalizer: Tree) -> ActorCritic:
+        shared = self.settings().get("shared_torso", False)
+        return ActorCritic.of(self, task, params, normalizer, shared=shared)
+
+    def policy(self, task: Task, state: State) -> Policy:
+        return self.networks(task, state.params, state.normalizer).actor
+
+    def init(self, task: Task, key: Key) -> State:
+        actor_key, critic_key, lane_key = jax.random.split(key, 3)
+        params = self.networks(task, None, None).init(actor_key, critic_key)
+        return self.start(task, params, lane_key)
+
+    def check(self, task: Task) -> None:
+        super().check(task)
+        check_privileged(self.privileged, task)
+
+
+class RolloutAgent(ActorCriticAgent):
+    """An actor-critic that learns from rollouts of a fixed length."""
+
+    rollout_length: int = setting(64, "Steps in each environment for one iteration.", POSITIVE)
+    trace_lambda: float = setting(0.95, "0 bootstraps after one step; 1 sums the rollout.", UNIT)
+    max_grad_norm: float | None = 0.5
+
+    def steps_per_iteration(self, task: Task) -> int:
+        return self.num_envs * self.rollout_length
 
 
 def weighted_loss(

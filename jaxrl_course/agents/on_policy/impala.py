@@ -7,38 +7,23 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxrl_course.agents.agent import Clock, State, with_extra
-from jaxrl_course.agents.checks import check_privileged, check_shared_torso
-from jaxrl_course.agents.neural import OnlineAgent
-from jaxrl_course.agents.on_policy.actor_critic import ActorCritic, first_state, weighted_loss
-from jaxrl_course.core.settings import NAMES, NON_NEGATIVE, POSITIVE, UNIT, setting
+from jaxrl_course.agents.on_policy.a2c import A2C
+from jaxrl_course.agents.on_policy.actor_critic import weighted_loss
+from jaxrl_course.core.settings import NON_NEGATIVE, setting
 from jaxrl_course.core.trees import take
 from jaxrl_course.core.types import Key, Metrics, Transition, Tree
-from jaxrl_course.envs.joint_spaces import EVERY_SPACE
 from jaxrl_course.envs.task import Task
 from jaxrl_course.networks.policy import Policy
 from jaxrl_course.ops.returns import vtrace
 
 
-class IMPALA(OnlineAgent):
+class IMPALA(A2C):
     """An actor-critic whose actors use an old policy, as asynchronous workers do."""
 
     policy_lag: int = setting(1, "Updates by which the acting policy is behind.", NON_NEGATIVE)
     vtrace: bool = setting(True, "Correct for the lag with V-trace.")
-    rollout_length: int = setting(16, "Steps in each environment for one iteration.", POSITIVE)
-    trace_lambda: float = setting(
-        1.0, "0 bootstraps after one step; 1 sums the whole rollout.", UNIT
-    )
-    entropy_coef: float = setting(0.01, "Weight of the entropy bonus.", NON_NEGATIVE)
-    value_coef: float = setting(0.5, "Weight of the critic's loss.", NON_NEGATIVE)
-    shared_torso: bool = setting(False, "One torso for the actor and the critic.")
-    clip_separately: bool = setting(False, "Clip each network's gradient on its own.")
-    privileged: tuple[str, ...] = setting((), "Entries of obs that only the critic sees.", NAMES)
-    learning_rate: float = 3e-3
-    max_grad_norm: float | None = 0.5
-    normalize_rewards: bool = True
+    trace_lambda: float = 1.0
 
-    action_spaces: ClassVar[tuple[type, ...]] = EVERY_SPACE
-    _steady: ClassVar[bool] = True
     _copies: ClassVar[dict[str, str]] = {
         "extra.actors.0": "params.actor",
         "extra.actors.1": "normalizer",
@@ -86,24 +71,8 @@ class IMPALA(OnlineAgent):
         params, moments, metrics = self.descend(loss, state.params, state.optimizer, clock)
         return state._replace(params=params, optimizer=moments), metrics
 
-    def networks(self, task: Task, params: Tree, normalizer: Tree) -> ActorCritic:
-        return ActorCritic.of(self, task, params, normalizer, shared=self.shared_torso)
-
-    def policy(self, task: Task, state: State) -> Policy:
-        return self.networks(task, state.params, state.normalizer).actor
-
     def init(self, task: Task, key: Key) -> State:
-        state = first_state(self, task, key)
+        state = super().init(task, key)
         today = (state.params["actor"], state.normalizer)
         ring = jax.tree.map(lambda x: jnp.stack([x] * (self.policy_lag + 1)), today)
         return with_extra(state, actors=ring)
-
-    def steps_per_iteration(self, task: Task) -> int:
-        return self.num_envs * self.rollout_length
-
-    def validate(self) -> None:
-        check_shared_torso(self)
-
-    def check(self, task: Task) -> None:
-        super().check(task)
-        check_privileged(self.privileged, task)

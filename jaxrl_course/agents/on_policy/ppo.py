@@ -9,23 +9,16 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from jaxrl_course.agents.agent import Clock, State, with_extra
-from jaxrl_course.agents.checks import (
-    check_bounded,
-    check_privileged,
-    check_recurrent,
-    check_shared_torso,
-)
-from jaxrl_course.agents.neural import OnlineAgent, loss_and_metrics
+from jaxrl_course.agents.checks import check_bounded, check_recurrent, check_shared_torso
+from jaxrl_course.agents.neural import loss_and_metrics
 from jaxrl_course.agents.on_policy import cost_limit, kl_penalty
-from jaxrl_course.agents.on_policy.actor_critic import ActorCritic, first_state
+from jaxrl_course.agents.on_policy.actor_critic import ActorCritic, RolloutAgent
 from jaxrl_course.backends.loops import branch
-from jaxrl_course.core.settings import COUNT, NAMES, NON_NEGATIVE, POSITIVE, UNIT, setting
+from jaxrl_course.core.settings import COUNT, NON_NEGATIVE, POSITIVE, setting
 from jaxrl_course.core.trees import take
 from jaxrl_course.core.types import Key, Mean, Metrics, Transition, Tree
-from jaxrl_course.envs.joint_spaces import EVERY_SPACE
 from jaxrl_course.envs.task import Task
 from jaxrl_course.networks.modules import Torso
-from jaxrl_course.networks.policy import Policy
 from jaxrl_course.ops.returns import explained_variance, gae, standardize
 from jaxrl_course.rollout.minibatches import check_minibatches, scan_minibatches
 
@@ -66,33 +59,24 @@ class Outputs(NamedTuple):
     params: Tree
 
 
-class PPO(OnlineAgent):
+class PPO(RolloutAgent):
     """Proximal policy optimisation, for every kind of action."""
 
-    rollout_length: int = setting(64, "Steps in each environment for one iteration.", POSITIVE)
-    trace_lambda: float = setting(
-        0.95, "0 bootstraps after one step; 1 sums the whole rollout.", UNIT
-    )
     epochs: int = setting(4, "Passes over each rollout.", COUNT)
     minibatches: int = setting(4, "Gradient steps in each pass.", POSITIVE)
     clip_range: float = setting(0.2, "How far the probability ratio may leave 1.", POSITIVE)
-    entropy_coef: float = setting(0.01, "Weight of the entropy bonus.", NON_NEGATIVE)
     value_coef: float = setting(0.5, "Weight of the critic's loss.", NON_NEGATIVE)
     target_kl: float | None = setting(None, "End an iteration's updates past this KL.", POSITIVE)
     recurrent: bool = setting(False, "Give the actor and the critic a GRU.")
     shared_torso: bool = setting(False, "One torso for the actor and the critic.")
     clip_separately: bool = setting(False, "Clip each network's gradient on its own.")
-    privileged: tuple[str, ...] = setting((), "Entries of obs that only the critic sees.", NAMES)
     squash_actions: bool = setting(False, "Bound continuous actions by tanh, not by clipping.")
     auxiliary_outputs: int = setting(0, "More critic outputs, for your own loss.", NON_NEGATIVE)
     cost_limit: float | None = setting(None, "Bound on the mean cost of an episode.", NON_NEGATIVE)
     multiplier_rate: float = setting(0.05, "Step size of the Lagrange multiplier.", POSITIVE)
     kl_coef: float | None = setting(None, "Penalty on KL to the task's reference.", NON_NEGATIVE)
     learning_rate: float = 2e-3
-    max_grad_norm: float | None = 0.5
-    normalize_rewards: bool = True
 
-    action_spaces: ClassVar[tuple[type, ...]] = EVERY_SPACE
     supports_memory: ClassVar[bool] = True
     _steady: ClassVar[bool] = True
 
@@ -205,21 +189,11 @@ class PPO(OnlineAgent):
     def networks(self, task: Task, params: Tree, normalizer: Tree) -> ActorCritic:
         """The critic gives the value, then the cost's value if limited, then auxiliary outputs."""
         values = 1 + (self.cost_limit is not None) + self.auxiliary_outputs
-        return ActorCritic.of(
-            self,
-            task,
-            params,
-            normalizer,
-            shared=self.shared_torso,
-            values=values,
-            squash=self.squash_actions,
-        )
-
-    def policy(self, task: Task, state: State) -> Policy:
-        return self.networks(task, state.params, state.normalizer).actor
+        kind = {"shared": self.shared_torso, "values": values, "squash": self.squash_actions}
+        return ActorCritic.of(self, task, params, normalizer, **kind)
 
     def init(self, task: Task, key: Key) -> State:
-        state = first_state(self, task, key)
+        state = super().init(task, key)
         critic = self.networks(task, None, None).critic
         carry = critic.initial_carry(self.num_envs, *task._agent_axis)
         if self.kl_coef is not None:
@@ -228,9 +202,6 @@ class PPO(OnlineAgent):
             state = cost_limit.start(state)
         return with_extra(state, carry=carry)
 
-    def steps_per_iteration(self, task: Task) -> int:
-        return self.num_envs * self.rollout_length
-
     def validate(self) -> None:
         check_recurrent(self)
         check_shared_torso(self)
@@ -238,7 +209,6 @@ class PPO(OnlineAgent):
 
     def check(self, task: Task) -> None:
         super().check(task)
-        check_privileged(self.privileged, task)
         if self.squash_actions:
             check_bounded("squash_actions", task)
         if self.kl_coef is not None:

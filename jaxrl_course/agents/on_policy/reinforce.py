@@ -7,23 +7,20 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxrl_course.agents.agent import Clock, State
-from jaxrl_course.agents.checks import check_privileged, check_shared_torso
-from jaxrl_course.agents.neural import OnlineAgent
-from jaxrl_course.agents.on_policy.actor_critic import ActorCritic, first_state
+from jaxrl_course.agents.checks import check_shared_torso
+from jaxrl_course.agents.on_policy.actor_critic import ActorCriticAgent
 from jaxrl_course.core.errors import InputError
-from jaxrl_course.core.settings import NAMES, NON_NEGATIVE, POSITIVE, setting
+from jaxrl_course.core.settings import POSITIVE, setting
 from jaxrl_course.core.types import Key, Metrics, Tree
-from jaxrl_course.envs.joint_spaces import EVERY_SPACE
 from jaxrl_course.envs.task import Task
 from jaxrl_course.networks.inputs import update_normalizer
-from jaxrl_course.networks.policy import Policy
 from jaxrl_course.ops.losses import masked_mean
 from jaxrl_course.ops.returns import episode_returns
 from jaxrl_course.rollout.budget import spend
 from jaxrl_course.rollout.episodes import Episodes, play_new
 
 
-class REINFORCE(OnlineAgent):
+class REINFORCE(ActorCriticAgent):
     """Monte Carlo policy gradient.
 
     A critic is trained with or without `baseline`, because an episode cut by the time limit needs
@@ -32,14 +29,10 @@ class REINFORCE(OnlineAgent):
 
     episodes: int = setting(16, "Episodes in one update.", POSITIVE)
     baseline: bool = setting(True, "Subtract the critic's value from each return.")
-    entropy_coef: float = setting(0.01, "Weight of the entropy bonus.", NON_NEGATIVE)
     shared_torso: bool = setting(False, "One torso for the actor and the critic.")
     clip_separately: bool = setting(False, "Clip each network's gradient on its own.")
-    privileged: tuple[str, ...] = setting((), "Entries of obs that only the critic sees.", NAMES)
     learning_rate: float = 5e-3
-    normalize_rewards: bool = True
 
-    action_spaces: ClassVar[tuple[type, ...]] = EVERY_SPACE
     _plays_episodes: ClassVar[bool] = True
 
     def step(self, task: Task, state: State, key: Key, clock: Clock) -> tuple[State, Metrics]:
@@ -89,23 +82,13 @@ class REINFORCE(OnlineAgent):
             "entropy": masked_mean(entropy, valid),
         }
 
-    def networks(self, task: Task, params: Tree, normalizer: Tree) -> ActorCritic:
-        return ActorCritic.of(self, task, params, normalizer, shared=self.shared_torso)
-
-    def policy(self, task: Task, state: State) -> Policy:
-        return self.networks(task, state.params, state.normalizer).actor
-
     def steps_per_iteration(self, task: Task) -> int:
         return self.episodes * task.max_steps_in_episode
 
     def init(self, task: Task, key: Key) -> State:
-        return first_state(self, task, key)._replace(lanes=None, surplus=jnp.zeros((), jnp.int32))
+        return super().init(task, key)._replace(lanes=None, surplus=jnp.zeros((), jnp.int32))
 
     def validate(self) -> None:
         check_shared_torso(self)
         if self.settings().get("stagger_episodes"):
             raise InputError("stagger_episodes is for streams, and REINFORCE plays whole episodes.")
-
-    def check(self, task: Task) -> None:
-        super().check(task)
-        check_privileged(self.privileged, task)

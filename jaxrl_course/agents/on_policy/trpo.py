@@ -1,7 +1,6 @@
 """Trust region policy optimisation (Schulman et al., 2015)."""
 
 from collections.abc import Callable
-from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -9,41 +8,26 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float
 
 from jaxrl_course.agents.agent import Clock, State
-from jaxrl_course.agents.checks import check_privileged
-from jaxrl_course.agents.neural import OnlineAgent
-from jaxrl_course.agents.on_policy.actor_critic import ActorCritic, first_state
+from jaxrl_course.agents.on_policy.actor_critic import RolloutAgent
 from jaxrl_course.backends.loops import bounded_while
-from jaxrl_course.core.settings import COUNT, NAMES, NON_NEGATIVE, POSITIVE, UNIT, setting
+from jaxrl_course.core.settings import COUNT, POSITIVE, setting
 from jaxrl_course.core.types import Key, Metrics, Transition, Tree
-from jaxrl_course.envs.joint_spaces import EVERY_SPACE
 from jaxrl_course.envs.task import Task
-from jaxrl_course.networks.policy import Policy
 from jaxrl_course.ops.returns import explained_variance, gae, standardize
 from jaxrl_course.rollout.minibatches import check_minibatches, scan_minibatches
 
 Vector = Float[Array, "parameters"]
 
 
-class TRPO(OnlineAgent):
+class TRPO(RolloutAgent):
     """A natural-gradient step, shortened to stay within a KL bound. `optimizer` is the critic's."""
 
     target_kl: float = setting(0.01, "Largest mean KL of one policy step.", POSITIVE)
     damping: float = setting(0.1, "Added to the diagonal of the Fisher matrix.", POSITIVE)
     conjugate_gradient_steps: int = setting(10, "For the natural gradient.", COUNT)
     line_search_steps: int = setting(10, "Lengths tried before a step is given up.", COUNT)
-    entropy_coef: float = setting(0.01, "Weight of the entropy bonus.", NON_NEGATIVE)
-    rollout_length: int = setting(64, "Steps in each environment for one iteration.", POSITIVE)
-    trace_lambda: float = setting(
-        0.95, "0 bootstraps after one step; 1 sums the whole rollout.", UNIT
-    )
     epochs: int = setting(4, "Passes over each rollout.", COUNT)
     minibatches: int = setting(4, "Gradient steps in each pass.", POSITIVE)
-    privileged: tuple[str, ...] = setting((), "Entries of obs that only the critic sees.", NAMES)
-    learning_rate: float = 3e-3
-    max_grad_norm: float | None = 0.5
-    normalize_rewards: bool = True
-
-    action_spaces: ClassVar[tuple[type, ...]] = EVERY_SPACE
 
     def step(self, task: Task, state: State, key: Key, clock: Clock) -> tuple[State, Metrics]:
         rollout_key, shuffle_key = jax.random.split(key)
@@ -135,25 +119,12 @@ class TRPO(OnlineAgent):
         state = state._replace(params=state.params | {"critic": critic}, optimizer=moments)
         return state, {"value_loss": losses.mean()}
 
-    def networks(self, task: Task, params: Tree, normalizer: Tree) -> ActorCritic:
-        return ActorCritic.of(self, task, params, normalizer, shared=False)
-
-    def policy(self, task: Task, state: State) -> Policy:
-        return self.networks(task, state.params, state.normalizer).actor
-
     def init(self, task: Task, key: Key) -> State:
-        state = first_state(self, task, key)
+        state = super().init(task, key)
         return state._replace(optimizer=self.optimizer_state(state.params["critic"]))
-
-    def steps_per_iteration(self, task: Task) -> int:
-        return self.num_envs * self.rollout_length
 
     def validate(self) -> None:
         check_minibatches(self.num_envs, self.rollout_length, self.minibatches, False)
-
-    def check(self, task: Task) -> None:
-        super().check(task)
-        check_privileged(self.privileged, task)
 
 
 def conjugate_gradient(product: Callable[[Vector], Vector], b: Vector, steps: int) -> Vector:

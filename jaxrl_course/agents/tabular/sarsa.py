@@ -1,6 +1,7 @@
 """On-policy temporal-difference learning: SARSA, and TD prediction as its one-column case."""
 
 import functools
+from typing import ClassVar
 
 import jax.numpy as jnp
 from jaxtyping import Array
@@ -15,24 +16,31 @@ from jaxrl_course.envs.task import Task
 from jaxrl_course.networks.policy import Policy
 
 
-class SARSA(TabularAgent):
-    """Bootstraps from the action really taken next, after `n_steps` rewards or with a trace."""
+class TraceAgent(TabularAgent):
+    """A tabular agent that credits earlier steps too: the last few, or all by a trace."""
 
     n_steps: int = setting(1, "Rewards summed before bootstrapping.", POSITIVE)
     trace_lambda: float | None = setting(None, "Decay of an eligibility trace.", UNIT)
-
-    def step(self, task: Task, state: State, key: Key, clock: Clock) -> tuple[State, Metrics]:
-        explorer = self.explorer(task, state, clock)
-        state, newest, metrics = self.collect(task, state, explorer, key)
-        value = functools.partial(value_of_next_action, self, task, state, explorer)
-        state, learned = traces.learn(self, task, state, newest, value, clock)
-        return state, metrics | learned
 
     def init(self, task: Task, key: Key) -> State:
         return traces.start(self, task, super().init(task, key))
 
     def validate(self) -> None:
         traces.validate(self)
+
+
+class SARSA(TraceAgent):
+    """Bootstraps from the action really taken next, after `n_steps` rewards or with a trace."""
+
+    _replacing_traces: ClassVar[bool] = False
+
+    def step(self, task: Task, state: State, key: Key, clock: Clock) -> tuple[State, Metrics]:
+        explorer = self.explorer(task, state, clock)
+        state, newest, metrics = self.collect(task, state, explorer, key)
+        value = functools.partial(value_of_next_action, self, task, state, explorer)
+        replacing = self._replacing_traces
+        state, learned = traces.learn(self, task, state, newest, value, clock, replacing=replacing)
+        return state, metrics | learned
 
 
 def value_of_next_action(
@@ -43,13 +51,10 @@ def value_of_next_action(
     return jnp.where(step.truncated, expected_value(explorer.head, q), pick(q, action))
 
 
-class TD(TabularAgent):
+class TD(TraceAgent):
     """Predicts the state values of the random policy, in `state.params[:, 0]`: TD(0), n-step TD
     or TD(lambda). It explores and improves nothing, so `epsilon` has no effect.
     """
-
-    n_steps: int = setting(1, "Rewards summed before bootstrapping.", POSITIVE)
-    trace_lambda: float | None = setting(None, "Decay of an eligibility trace.", UNIT)
 
     def step(self, task: Task, state: State, key: Key, clock: Clock) -> tuple[State, Metrics]:
         state, newest, metrics = self.collect(task, state, self.policy(task, state), key)
@@ -67,9 +72,3 @@ class TD(TabularAgent):
     def policy(self, task: Task, state: State) -> Policy:
         ties = jnp.zeros((len(state.params), task.action_space.n))
         return super().policy(task, state._replace(params=ties))
-
-    def init(self, task: Task, key: Key) -> State:
-        return traces.start(self, task, super().init(task, key))
-
-    def validate(self) -> None:
-        traces.validate(self)

@@ -12,15 +12,8 @@ from jaxrl_course.analysis.plots.style import Series, axes, legend, panels, plai
 from jaxrl_course.analysis.stats import middle_mean
 from jaxrl_course.core.settings import checked, one_of, unknown
 
-_PPO_METRICS = (
-    "episode_return",
-    "approx_kl",
-    "clip_fraction",
-    "entropy",
-    "explained_variance",
-    "value_loss",
-)
-
+_PPO_METRICS = ("episode_return", "approx_kl", "clip_fraction", "entropy")
+_PPO_METRICS += ("explained_variance", "value_loss")
 _BANDS = {"median": "median and quartiles", "mean": "mean and 95% interval"}
 _BANDS["iqm"] = "interquartile mean and quartiles"
 
@@ -114,11 +107,8 @@ def by_task(results: dict[str, dict[str, Any]], draw: Any = None) -> Figure:
     for ax, task in zip(grid, tasks, strict=False):
         own = {name: x[task] for name, x in results.items()}
         # An agent that learns from logs has no returns to draw, unless it was evaluated.
-        drawn = {
-            k: x
-            for k, x in own.items()
-            if draw or "episode_return" in x.curves or len(x.evaluations)
-        }
+        shown = {k: x for k, x in own.items() if "episode_return" in x.curves or len(x.evaluations)}
+        drawn = own if draw else shown
         ax.set_prop_cycle(
             color=[to_hex(f"C{i}") for i, name in enumerate(own) if name in drawn] or ["k"]
         )

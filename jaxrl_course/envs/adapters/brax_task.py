@@ -118,10 +118,8 @@ class BraxTask(LibraryTask):
         def repeat(carry: tuple[Tree, Array], _: None) -> tuple[Tree, Tree]:
             state, over = carry  # Steps after the episode's end count for nothing.
             after = select(over, state, cast_like(once(state), state))
-            gains = jax.tree.map(
-                lambda x: jnp.where(over, 0, x), (after.reward, scalars(after.metrics))
-            )
-            return (after, after.done > 0), gains
+            gains = after.reward, scalars(after.metrics)
+            return (after, after.done > 0), jax.tree.map(lambda x: jnp.where(over, 0, x), gains)
 
         if self.action_repeat == 1:
             state = jax.tree.map(jnp.asarray, once(state))
@@ -130,13 +128,10 @@ class BraxTask(LibraryTask):
             first = in_lasting_dtypes(once, state), jnp.array(False)
             (state, _), gains = jax.lax.scan(repeat, first, length=self.action_repeat)
             reward, measures = jax.tree.map(jnp.sum, gains)
-        trusted = not any(
-            x.__module__ in _FALLS_AS_TIME_OUT for x in type(self.env.unwrapped).__mro__
-        )
-        cut = trusted and state.info.get("time_out", 0) > 0
-        return state, TimeStep(
-            state.obs, reward, (state.done > 0) & jnp.logical_not(cut), cut, measures
-        )
+        modules = {x.__module__ for x in type(self.env.unwrapped).__mro__}
+        cut = modules.isdisjoint(_FALLS_AS_TIME_OUT) and state.info.get("time_out", 0) > 0
+        terminated = (state.done > 0) & jnp.logical_not(cut)
+        return state, TimeStep(state.obs, reward, terminated, cut, measures)
 
     def pictures(self, states: Sequence[Tree]) -> list[Picture]:
         try:

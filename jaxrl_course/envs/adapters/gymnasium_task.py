@@ -146,9 +146,8 @@ def _shows_a_mask(env: Any) -> bool | None:
     """Whether it has one apart from its observation. None if there is no place for one."""
     from jaxrl_course.envs.host.simulator import mask_of
 
-    if hasattr(env.action_space, "low") or ACTION_MASK in getattr(
-        env.observation_space, "spaces", ()
-    ):
+    entries = getattr(env.observation_space, "spaces", ())
+    if hasattr(env.action_space, "low") or ACTION_MASK in entries:
         return None
     with contextlib.suppress(Exception, SystemExit):  # Training meets it again, and names it.
         return mask_of(env, env.reset(seed=0)[1]) is not None

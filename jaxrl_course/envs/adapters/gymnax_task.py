@@ -101,9 +101,8 @@ class GymnaxTask(Task):
     def check_parameters(self, drawn: Set[str]) -> None:
         """Refuse a change, or a draw for each episode, that gymnax would ignore."""
         for name in _NEVER_READ.get(self.name, ()):
-            if name in drawn or getattr(self.params, name) != getattr(
-                self.env.default_params, name
-            ):
+            usual = getattr(self.env.default_params, name)
+            if name in drawn or getattr(self.params, name) != usual:
                 raise InputError(f"gymnax's {self.name} never reads {name}, so leave it as it is.")
 
     def check_wrappers(self) -> None:

@@ -103,10 +103,8 @@ class JumanjiTask(LibraryTask):
         (inner, before), spec = state, self.env.action_spec
         if self._is_joint:
             action = jnp.stack(jnp.unravel_index(action, self._mask_shape))
-        given, env, later = (
-            (inner, jnp.asarray(action, spec.dtype).reshape(spec.shape)),
-            *self._envs,
-        )
+        given = inner, jnp.asarray(action, spec.dtype).reshape(spec.shape)
+        env, later = self._envs
         inner, step = env.step(*given)
         # Most of its tasks report their time limit as a termination, so ask one with a later limit.
         unlimited = step if later is env else later.step(*given)[1]

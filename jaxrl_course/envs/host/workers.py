@@ -41,9 +41,8 @@ class Workers:
             for _ in self.shares:
                 # In a session of its own, it is spared the signals for the trainer's whole group.
                 command, pipe = [sys.executable, worker.__file__], subprocess.PIPE
-                self.processes.append(
-                    subprocess.Popen(command, stdin=pipe, stdout=pipe, start_new_session=True)
-                )
+                process = subprocess.Popen(command, stdin=pipe, stdout=pipe, start_new_session=True)
+                self.processes.append(process)
             specs = list(_registered_here())
             self._ask("open", [(sys.path, specs, recipe) for recipe in recipes])
         except BaseException:
@@ -80,12 +79,11 @@ class Workers:
             how = f"was killed by signal {-status}" if status < 0 else f"had exit status {status}"
             raise SimulatorError(f"worker {number} died: it {how}") from None
         if fault:
-            if fault[0] == Misfit.__name__:
-                raise Misfit(fault[1])
-            error = SimulatorError(
-                f"the environment in worker {number} raised {fault[0]}: {fault[1]}"
-            )
-            error.add_note(fault[2])
+            kind, message, trace = fault
+            if kind == Misfit.__name__:
+                raise Misfit(message)
+            error = SimulatorError(f"the environment in worker {number} raised {kind}: {message}")
+            error.add_note(trace)
             raise error
         return result, seconds
 

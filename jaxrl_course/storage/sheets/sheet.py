@@ -133,10 +133,9 @@ class Sheet:
                 found.add("word" if (cells == cell).sum() == 1 else None)
             elif pd.isna(cell) is True:
                 found.add("blank" if others.head(max(1, position)).notna().all() else None)
-            elif isinstance(cell, str) and _form(cell) not in map(
-                _form, others.head(position or 1000)
-            ):
-                found.add("form")
+            elif isinstance(cell, str):
+                usual = map(_form, others.head(position or 1000))
+                found.add(None if _form(cell) in usual else "form")
         return next((mark for mark in ("word", "blank", "form") if mark in found), None)
 
 
