@@ -30,9 +30,3 @@ def check_privileged(names: tuple[str, ...], task: Task) -> None:
             raise unknown("privileged entry", name, entries)
     if entries.keys() <= set(names):
         raise InputError("privileged names every entry, and so leaves the actor nothing to see.")
-
-
-def check_shared_torso(agent: Any) -> None:
-    for other in ("privileged", "clip_separately"):
-        if agent.shared_torso and getattr(agent, other):
-            raise InputError(f"{other} needs separate networks, so it excludes shared_torso.")

@@ -35,12 +35,7 @@ _ROOMS = {"steps": 30_000, "gamma": 0.9, "learning_rate": 0.125}
 _GAME = {"steps": 20_000, "hidden": (16,), "rollout_length": 16, "learning_rate": 3e-3}
 _BUSINESS = {"num_envs": 64, "minibatches": 8, "learning_rate": 3e-3}
 _MINATAR_GAMES = [f"{game}-MinAtar" for game in ("Asterix", "Breakout", "Freeway", "SpaceInvaders")]
-_MINATAR = {
-    "hidden": (128,),
-    "activation": "relu",
-    "num_envs": 64,
-    "minibatches": 16,
-}
+_MINATAR = {"hidden": (128,), "activation": "relu", "num_envs": 64, "minibatches": 16}
 
 # (agent, task) -> settings, with the budget as `steps`
 PRESETS: dict[tuple[str, str], dict[str, Any]] = {

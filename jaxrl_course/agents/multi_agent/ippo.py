@@ -14,14 +14,5 @@ class IPPO(PPO):
 
     _several_agents: ClassVar[bool] = True
 
-    @property
-    def cost_limit(self) -> None:  # pyright: ignore[reportIncompatibleVariableOverride]
-        """Not a setting here: a task's cost belongs to no one agent."""
-
-    @property
-    def multiplier_rate(self) -> None:  # pyright: ignore[reportIncompatibleVariableOverride]
-        """Not a setting here, since there is no `cost_limit`."""
-
-    @property
-    def kl_coef(self) -> None:  # pyright: ignore[reportIncompatibleVariableOverride]
-        """Not a setting here: a task's reference policy is one agent's."""
+    # Not settings here: a task's cost, or its reference policy, belongs to no one agent.
+    cost_limit = multiplier_rate = kl_coef = property(lambda _: None)  # pyright: ignore

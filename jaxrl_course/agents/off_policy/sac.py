@@ -1,5 +1,6 @@
 """Soft actor-critic (Haarnoja et al., 2018), and its discrete form (Christodoulou, 2019)."""
 
+import functools
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -13,6 +14,7 @@ from jaxrl_course.agents.critics import critics_of, soft_policy
 from jaxrl_course.agents.neural import loss_and_metrics
 from jaxrl_course.agents.off_policy import updates
 from jaxrl_course.agents.off_policy.updates import ReplayAgent
+from jaxrl_course.backends.random import fan_out
 from jaxrl_course.core.settings import FRACTION, NAMES, POSITIVE, UNIT, setting
 from jaxrl_course.core.types import Key, Metrics, Tree, action_mask
 from jaxrl_course.envs.task import Task, actions_of
@@ -59,6 +61,14 @@ class SAC(ReplayAgent):
     privileged: tuple[str, ...] = setting((), "Entries of obs that only the critic sees.", NAMES)
 
     _steady: ClassVar[bool] = True
+
+    def step(self, task: Task, state: State, key: Key, clock: Clock) -> tuple[State, Metrics]:
+        collect_key, learn_key = fan_out(key, (2,))
+        explorer = updates.explorer(self, task, state, clock)
+        state, steps, metrics = self._rollout(task, state, explorer, collect_key, 1)
+        state, learn = self.observe(state, steps), functools.partial(self.learn, task, clock=clock)
+        state, learned = updates.store_and_update(self, learn, state, steps, learn_key, clock)
+        return state, metrics | learned
 
     def learn(
         self, task: Task, state: State, buffer: Replay, keys: Key, clock: Clock

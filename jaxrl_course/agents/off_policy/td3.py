@@ -1,6 +1,7 @@
 """Twin delayed DDPG (Fujimoto et al., 2018). DDPG is the case without its three changes."""
 
 import dataclasses
+import functools
 from typing import Any, ClassVar
 
 import jax
@@ -16,6 +17,7 @@ from jaxrl_course.agents.off_policy.updates import ReplayAgent
 from jaxrl_course.agents.rhythm import Rhythm
 from jaxrl_course.backends import random
 from jaxrl_course.backends.loops import branch
+from jaxrl_course.backends.random import fan_out
 from jaxrl_course.core.settings import COUNT, FRACTION, NAMES, NON_NEGATIVE, POSITIVE, setting
 from jaxrl_course.core.types import Key, Metrics, Tree
 from jaxrl_course.envs.spaces import Box
@@ -38,6 +40,14 @@ class TD3(ReplayAgent):
     privileged: tuple[str, ...] = setting((), "Entries of obs that only the critic sees.", NAMES)
 
     action_spaces: ClassVar[tuple[type, ...]] = (Box,)
+
+    def step(self, task: Task, state: State, key: Key, clock: Clock) -> tuple[State, Metrics]:
+        collect_key, learn_key = fan_out(key, (2,))
+        explorer = updates.explorer(self, task, state, clock)
+        state, steps, metrics = self._rollout(task, state, explorer, collect_key, 1)
+        state, learn = self.observe(state, steps), functools.partial(self.learn, task, clock=clock)
+        state, learned = updates.store_and_update(self, learn, state, steps, learn_key, clock)
+        return state, metrics | learned
 
     def learn(
         self, task: Task, state: State, buffer: Replay, keys: Key, clock: Clock, delayed: Any = True

@@ -1,6 +1,5 @@
 """The methods with a replay buffer store a step, then take the updates that are due."""
 
-import functools
 import warnings
 from collections.abc import Callable
 from fractions import Fraction
@@ -42,20 +41,6 @@ class ReplayAgent(OnlineAgent):
     num_envs: int = 8
     activation: str = "relu"
     learning_rate: float = 2e-3
-
-    def step(self, task: Task, state: State, key: Key, clock: Clock) -> tuple[State, Metrics]:
-        collect_key, learn_key = fan_out(key, (2,))
-        policy = explorer(self, task, state, clock)
-        state, steps, metrics = self._rollout(task, state, policy, collect_key, 1)
-        state, learn = self.observe(state, steps), functools.partial(self.learn, task, clock=clock)
-        state, learned = store_and_update(self, learn, state, steps, learn_key, clock)
-        return state, metrics | learned
-
-    def learn(
-        self, task: Task, state: State, buffer: Replay, keys: Key, clock: Clock
-    ) -> tuple[State, Metrics]:
-        """Draw a batch, and take one gradient step."""
-        raise NotImplementedError
 
     def steps_per_iteration(self, task: Task) -> int:
         return self.num_envs

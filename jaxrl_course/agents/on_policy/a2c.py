@@ -6,7 +6,6 @@ import jax
 from jaxtyping import Array
 
 from jaxrl_course.agents.agent import Clock, State
-from jaxrl_course.agents.checks import check_shared_torso
 from jaxrl_course.agents.on_policy.actor_critic import RolloutAgent, weighted_loss
 from jaxrl_course.core.settings import NON_NEGATIVE, setting
 from jaxrl_course.core.types import Key, Metrics, Tree
@@ -42,6 +41,3 @@ class A2C(RolloutAgent):
         params, moments, learned = self.descend(loss, state.params, state.optimizer, clock)
         state = state._replace(params=params, optimizer=moments)
         return self.observe(state, steps), metrics | learned
-
-    def validate(self) -> None:
-        check_shared_torso(self)

@@ -9,6 +9,7 @@ from jaxtyping import Array, Float
 from jaxrl_course.agents.agent import State
 from jaxrl_course.agents.checks import check_privileged
 from jaxrl_course.agents.neural import OnlineAgent
+from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.pytree import Node
 from jaxrl_course.core.settings import NAMES, NON_NEGATIVE, POSITIVE, UNIT, setting
 from jaxrl_course.core.types import Key, Metrics, Tree
@@ -100,6 +101,11 @@ class ActorCriticAgent(OnlineAgent):
         actor_key, critic_key, lane_key = jax.random.split(key, 3)
         params = self.networks(task, None, None).init(actor_key, critic_key)
         return self.start(task, params, lane_key)
+
+    def validate(self) -> None:
+        for other in ("privileged", "clip_separately"):
+            if self.settings().get("shared_torso") and getattr(self, other):
+                raise InputError(f"{other} needs separate networks, so it excludes shared_torso.")
 
     def check(self, task: Task) -> None:
         super().check(task)

@@ -7,8 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxrl_course.agents.agent import Clock, State, with_extra
-from jaxrl_course.agents.on_policy.a2c import A2C
-from jaxrl_course.agents.on_policy.actor_critic import weighted_loss
+from jaxrl_course.agents.on_policy.actor_critic import RolloutAgent, weighted_loss
 from jaxrl_course.core.settings import NON_NEGATIVE, setting
 from jaxrl_course.core.trees import take
 from jaxrl_course.core.types import Key, Metrics, Transition, Tree
@@ -17,13 +16,18 @@ from jaxrl_course.networks.policy import Policy
 from jaxrl_course.ops.returns import vtrace
 
 
-class IMPALA(A2C):
+class IMPALA(RolloutAgent):
     """An actor-critic whose actors use an old policy, as asynchronous workers do."""
 
     policy_lag: int = setting(1, "Updates by which the acting policy is behind.", NON_NEGATIVE)
     vtrace: bool = setting(True, "Correct for the lag with V-trace.")
+    value_coef: float = setting(0.5, "Weight of the critic's loss.", NON_NEGATIVE)
+    shared_torso: bool = setting(False, "One torso for the actor and the critic.")
+    clip_separately: bool = setting(False, "Clip each network's gradient on its own.")
+    rollout_length: int = 16
     trace_lambda: float = 1.0
 
+    _steady: ClassVar[bool] = True
     _copies: ClassVar[dict[str, str]] = {
         "extra.actors.0": "params.actor",
         "extra.actors.1": "normalizer",

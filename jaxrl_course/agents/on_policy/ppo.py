@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from jaxrl_course.agents.agent import Clock, State, with_extra
-from jaxrl_course.agents.checks import check_bounded, check_recurrent, check_shared_torso
+from jaxrl_course.agents.checks import check_bounded, check_recurrent
 from jaxrl_course.agents.neural import loss_and_metrics
 from jaxrl_course.agents.on_policy import cost_limit, kl_penalty
 from jaxrl_course.agents.on_policy.actor_critic import ActorCritic, RolloutAgent
@@ -204,7 +204,7 @@ class PPO(RolloutAgent):
 
     def validate(self) -> None:
         check_recurrent(self)
-        check_shared_torso(self)
+        super().validate()
         check_minibatches(self.num_envs, self.rollout_length, self.minibatches, self.has_memory)
 
     def check(self, task: Task) -> None:

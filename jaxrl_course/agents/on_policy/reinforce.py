@@ -7,7 +7,6 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxrl_course.agents.agent import Clock, State
-from jaxrl_course.agents.checks import check_shared_torso
 from jaxrl_course.agents.on_policy.actor_critic import ActorCriticAgent
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.settings import POSITIVE, setting
@@ -89,6 +88,6 @@ class REINFORCE(ActorCriticAgent):
         return super().init(task, key)._replace(lanes=None, surplus=jnp.zeros((), jnp.int32))
 
     def validate(self) -> None:
-        check_shared_torso(self)
+        super().validate()
         if self.settings().get("stagger_episodes"):
             raise InputError("stagger_episodes is for streams, and REINFORCE plays whole episodes.")

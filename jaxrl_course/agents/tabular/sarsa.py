@@ -1,7 +1,6 @@
 """On-policy temporal-difference learning: SARSA, and TD prediction as its one-column case."""
 
 import functools
-from typing import ClassVar
 
 import jax.numpy as jnp
 from jaxtyping import Array
@@ -32,14 +31,11 @@ class TraceAgent(TabularAgent):
 class SARSA(TraceAgent):
     """Bootstraps from the action really taken next, after `n_steps` rewards or with a trace."""
 
-    _replacing_traces: ClassVar[bool] = False
-
     def step(self, task: Task, state: State, key: Key, clock: Clock) -> tuple[State, Metrics]:
         explorer = self.explorer(task, state, clock)
         state, newest, metrics = self.collect(task, state, explorer, key)
         value = functools.partial(value_of_next_action, self, task, state, explorer)
-        replacing = self._replacing_traces
-        state, learned = traces.learn(self, task, state, newest, value, clock, replacing=replacing)
+        state, learned = traces.learn(self, task, state, newest, value, clock)
         return state, metrics | learned
 
 

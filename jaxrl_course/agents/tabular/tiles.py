@@ -1,16 +1,19 @@
 """Linear semi-gradient SARSA with tile coding."""
 
-from typing import Any, ClassVar
+import functools
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
-from jaxrl_course.agents.tabular.sarsa import SARSA
+from jaxrl_course.agents.agent import Clock, State
+from jaxrl_course.agents.tabular import traces
+from jaxrl_course.agents.tabular.sarsa import TraceAgent, value_of_next_action
 from jaxrl_course.agents.tabular.table import Table
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.settings import POSITIVE, setting
-from jaxrl_course.core.types import Tree
+from jaxrl_course.core.types import Key, Metrics, Tree
 from jaxrl_course.envs.spaces import Box
 from jaxrl_course.envs.task import Task
 from jaxrl_course.networks.inputs import Inputs
@@ -41,13 +44,18 @@ class Tiles(Table):
         return cell * self.tilings + tiling
 
 
-class LinearSARSA(SARSA):
+class LinearSARSA(TraceAgent):
     """SARSA on tiles over a small, bounded, continuous observation. Traces are replacing."""
 
     tilings: int = setting(8, "Overlapping grids.", POSITIVE)
     tiles: int = setting(8, "Tiles along each dimension of a grid.", POSITIVE)
 
-    _replacing_traces: ClassVar[bool] = True
+    def step(self, task: Task, state: State, key: Key, clock: Clock) -> tuple[State, Metrics]:
+        explorer = self.explorer(task, state, clock)
+        state, newest, metrics = self.collect(task, state, explorer, key)
+        value = functools.partial(value_of_next_action, self, task, state, explorer)
+        state, learned = traces.learn(self, task, state, newest, value, clock, replacing=True)
+        return state, metrics | learned
 
     def check_observations(self, task: Task, spaces: tuple[Any, ...]) -> None:
         if len(spaces) != 1 or not isinstance(spaces[0], Box) or not spaces[0].bounded:
