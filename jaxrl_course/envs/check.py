@@ -11,7 +11,6 @@ import numpy as np
 from jaxtyping import Array, Bool
 
 from jaxrl_course.core.errors import InputError, one_line
-from jaxrl_course.core.limits import EPISODE_STEPS
 from jaxrl_course.core.trees import cast_like
 from jaxrl_course.core.types import (
     ACTION_MASK,
@@ -187,11 +186,11 @@ def _play_at_random(
 def check_default_limit(task: Task) -> None:
     """Refuse to cut, by a default that the user never wrote, episodes of a longer fixed length."""
     inner, limit = unwrapped(task), Task.max_steps_in_episode
-    own = [x for x in type(inner).__mro__ if not x.__module__.startswith("jaxrl_course.")]
-    plain = type(inner).__mro__[len(own)] in (Task, MultiAgentTask)
-    stated = any("max_steps_in_episode" in vars(x) for x in own)
-    stated |= inner.max_steps_in_episode != limit
-    if plain and not stated and (length := _fixed_length(inner, EPISODE_STEPS)) > limit:
+    classes = type(inner).__mro__
+    base = next(x for x in classes if x.__module__.startswith("jaxrl_course."))
+    stated = any("max_steps_in_episode" in vars(x) for x in classes[: classes.index(base)])
+    by_default = base in (Task, MultiAgentTask) and inner.max_steps_in_episode == limit
+    if by_default and not stated and (length := _fixed_length(inner, 100 * limit)) > limit:
         raise InputError(
             f"Task {task.name}: its episodes last {length:,} steps, and the default time limit "
             f"would cut them at {limit:,}. Give the class a max_steps_in_episode."

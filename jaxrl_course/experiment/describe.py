@@ -18,13 +18,7 @@ from jaxrl_course.core.pytree import Node
 from jaxrl_course.envs.adapters import gymnax_step, gymnax_task
 from jaxrl_course.envs.adapters.gymnax_task import GymnaxTask
 from jaxrl_course.envs.adapters.library import LIMIT, LibraryTask
-from jaxrl_course.experiment.describe_library import (
-    LAYERS,
-    LIBRARY,
-    LIMITED,
-    WORKERS,
-    describe_library,
-)
+from jaxrl_course.experiment.describe_library import LAYERS, LIBRARY, LIMITED, describe_library
 from jaxrl_course.experiment.describe_optimizer import OWN, describe_optimizer, rebuild_optimizer
 from jaxrl_course.experiment.fingerprint import CODE, fingerprint
 from jaxrl_course.storage.checkpoint import Arrays, key_as_data
@@ -141,9 +135,9 @@ def rebuild(data: Any, arrays: Mapping[str, np.ndarray], given: list[Any]) -> An
     if "gymnax" in data:
         return gymnax_task.from_id(data["gymnax"], each(data["settings"]))
     if LIBRARY in data:
-        workers = {WORKERS: data[WORKERS]} if WORKERS in data else {}
         unset = () if data.get(LIMITED, True) else (LIMIT,)
         settings = {k: x for k, x in data["settings"].items() if k not in unset}
+        workers = {k: x for k, x in data.items() if k == "workers"}
         return libraries.from_id(data[LIBRARY], each(settings) | workers)
     if "user_class" in data:
         raise NotStored(data)

@@ -11,14 +11,14 @@ from jaxrl_course.envs.adapters.gymnasium_task import GymnasiumTask
 from jaxrl_course.envs.adapters.library import LibraryTask, outside_in
 from jaxrl_course.experiment.fingerprint import fingerprint, is_installed
 
-LIBRARY, LAYERS, WORKERS, LIMITED = "library", "layers", "workers", "limited"
+LIBRARY, LAYERS, LIMITED = "library", "layers", "limited"
 _MOST_NUMBERS = 32
 
 
 def describe_library(task: LibraryTask, describe: Callable[[Any], Any]) -> dict[str, Any]:
     """`workers` stands outside the settings, since it changes no result."""
     settings = {name: _option(x, describe) for name, x in task.chosen.items()}
-    apart = {WORKERS: settings.pop(WORKERS)} if WORKERS in settings else {}
+    apart = {"workers": settings.pop("workers")} if "workers" in settings else {}
     apart[LIMITED] = task.limited
     classes = task.classes if isinstance(task, GymnasiumTask) else ()
     if task.id:  # A user may have registered it. The classes of an installed package do not count.

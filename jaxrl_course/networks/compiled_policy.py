@@ -35,7 +35,7 @@ class CompiledPolicy:
         self.step = _step_for(structure, shapes)
         # Such an array needs only its shape checked, and tracing does that.
         space = self.inputs.structure.unflatten(self.inputs.spaces)
-        self.takes_any_array = isinstance(space, Box)
+        self.takes_any_array = isinstance(space, Box) and not self.inputs.applied
 
     def __call__(self, obs: Tree, carry: Tree, key: Key | None) -> tuple[Array, Tree]:
         if not (self.takes_any_array and isinstance(obs, _ARRAYS)):

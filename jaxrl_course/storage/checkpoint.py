@@ -4,6 +4,7 @@ A series is a folder with one subfolder for each saved iteration. Each of those 
 checkpoint for each part, so that a reader can skip a large one, such as the replay buffer.
 """
 
+import asyncio
 import logging
 import os
 import re
@@ -111,11 +112,19 @@ def _checksum(arrays: Arrays) -> int:
 def _checkpointer() -> Any:
     import orbax.checkpoint as ocp  # Slow to import, and most runs write nothing.
 
+    class Patient(ocp.type_handlers.NumpyHandler):
+        async def deserialize(self, infos: Any, args: Any = None) -> Any:
+            """Every read ends before one raises. Orbax would close the event loop under them."""
+            read, args = super().deserialize, args or [ocp.RestoreArgs()] * len(infos)
+            reads = [asyncio.create_task(read([x], [y])) for x, y in zip(infos, args, strict=True)]
+            await asyncio.gather(*reads, return_exceptions=True)
+            return [x.result()[0] for x in reads]
+
     logging.getLogger("absl").addFilter(_is_worth_showing)
     me = jax.process_index()  # The arrays are already on this host, so no other takes part.
     alone = ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me})
     # Nothing changes an array while it is written, so Orbax need not copy it first.
-    in_place = ocp.type_handlers.NumpyHandler(deepcopy_host_arrays=False)
+    in_place = Patient(deepcopy_host_arrays=False)
     kinds = ocp.type_handlers.create_type_handler_registry((np.ndarray, in_place))
     handler = ocp.PyTreeCheckpointHandler(
         multiprocessing_options=alone, type_handler_registry=kinds

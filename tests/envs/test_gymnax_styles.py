@@ -202,3 +202,16 @@ def test_a_constructor_takes_lists():
     assert task.observation_space == rl.Discrete(4)
     with pytest.raises(ValueError, match="FrozenLake-misc does not take"):
         rl.make("FrozenLake-misc", desc=["SS"])
+
+
+def test_a_time_limit_in_the_code_is_named():
+    class Fixed(Old):
+        default_params = Params(max_steps_in_episode=50)
+
+        def step_env(self, key, state, action, params):
+            obs, state, reward, _, info = super().step_env(key, state, action, params)
+            return obs, state, reward, state.time >= 7, info
+
+    with pytest.raises(ValueError, match="every random episode terminates at step 7"):
+        rl.check_task(Fixed())
+    rl.check_task(Old())

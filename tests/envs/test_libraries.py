@@ -154,8 +154,8 @@ def allowed(key, obs):
 def test_jumanji():
     make = library("jumanji").make
     task = rl.make("jumanji/Snake-v1", time_limit=20)
-    last, _ = assert_same_steps(task, *as_jumanji_steps(make("Snake-v1", time_limit=20)), allowed)
-    assert last.terminated  # Its limit has a discount of 0.
+    last, _ = assert_same_steps(task, *as_jumanji_steps(make("Snake-v1")), allowed, 19)
+    assert not (last.terminated or last.truncated)
 
     task = rl.make("jumanji/Game2048-v1")
     last, totals = assert_same_steps(task, *as_jumanji_steps(make("Game2048-v1")), allowed, 500)
@@ -300,3 +300,38 @@ def test_a_wrong_name_is_answered():
         rl.make("bracks/hopper")
     with pytest.raises(ValueError, match="ppo has no accelerator preset for CartPole-v1"):
         rl.preset("ppo", "CartPole-v1", accelerator=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["Snake-v1", "Tetris-v0", "PacMan-v1", "Maze-v0"])
+def test_the_time_limit_of_a_jumanji_task_is_a_truncation(name):
+    """The library gives it a discount of 0, as it does a real end."""
+    library("jumanji")
+    task = rl.make(f"jumanji/{name}", time_limit=2)
+    logs = rl.record(random_policy(task), task, 8)
+    assert (logs.length.max(), logs.stop_reason.max()) == (2, 1)
+    assert logs.stop_reason[logs.length == 2].mean() > 0.5
+
+
+@pytest.mark.slow
+def test_a_brax_time_out_truncates_and_repeated_steps_add_up():
+    envs = library("brax", "brax.envs")
+
+    class Meter(envs.Env):
+        observation_size, action_size, backend = 1, 1, "none"
+
+        def reset(self, rng):
+            return envs.State(None, jnp.zeros(1), 0.0, 0.0, {"watts": 0.0}, {"time_out": 0.0})
+
+        def step(self, state, action):
+            late = jnp.float32(state.obs[0] >= 6)
+            notes = {"metrics": {"watts": 3.0}, "info": {"time_out": late}}
+            return state.replace(obs=state.obs + 1, reward=1.0, done=late, **notes)
+
+    task = rl.make(Meter(), action_repeat=3)  # Its seven steps end inside the third repeat.
+    assert rl.record(random_policy(task), task, 1).stop_reason.tolist() == [1]
+    totals = rl.evaluate(random_policy(task), task, 1).iloc[0]
+    assert totals[["episode_return", "watts", "episode_length"]].tolist() == [7, 21, 3]
+
+    pendulum = rl.make("brax/inverted_pendulum")  # It calls a fall a time out.
+    assert not rl.record(random_policy(pendulum), pendulum, 4).stop_reason.any()

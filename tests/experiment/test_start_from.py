@@ -138,3 +138,9 @@ def test_other_misfits_are_named_too(trained):
     table = quiet(rl.QLearning(), TASK, 1, eval_episodes=0)
     with pytest.raises(ValueError, match="only from a Result of DoubleQLearning"):
         quiet(rl.DoubleQLearning(), TASK, 1, start_from=table)
+
+
+def test_actions_are_not_stretched_to_other_bounds():
+    start = quiet(PPO, "Pendulum-v1", 128, eval_episodes=0)
+    with pytest.raises(ValueError, match="the actions' bounds"):
+        quiet(PPO, rl.make("Pendulum-v1", max_torque=5.0), 128, start_from=start)

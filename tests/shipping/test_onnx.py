@@ -6,6 +6,7 @@ import sys
 import jax
 import numpy as np
 import pytest
+from flax import nnx
 from helpers import quiet
 from policies import KINDS, observations, policy_of, two_steps
 
@@ -90,3 +91,17 @@ def test_a_missing_extra_and_a_users_file_are_named(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "jax2onnx", None)
     with pytest.raises(ValueError, match=r"jaxrl-course\[onnx\]"):
         policy_of("ucb").export(tmp_path / "policy.onnx")
+
+
+@pytest.mark.slow
+def test_attention_in_nnx(tmp_path):
+    class Attends(nnx.Module):
+        def __init__(self, rngs):
+            self.layer = nnx.MultiHeadAttention(2, 1, qkv_features=4, decode=False, rngs=rngs)
+
+        def __call__(self, obs):
+            return self.layer(obs[..., None])[..., 0]
+
+    policy = quiet(rl.PPO(network=Attends), "Pendulum-v1", 1, eval_episodes=0).policy()
+    batches = {size: np.random.default_rng(0).normal(size=(size, 3)).astype("f") for size in (1, 5)}
+    assert_onnx_acts_alike(policy, batches, tmp_path)

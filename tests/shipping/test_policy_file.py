@@ -9,7 +9,8 @@ import zipfile
 import jax
 import numpy as np
 import pytest
-from helpers import KEY, ROOT, quiet
+from flax import nnx
+from helpers import KEY, ROOT, quiet, random_policy
 from hypothesis import given
 from hypothesis import strategies as st
 from policies import KINDS, Memory, observations, policy_of, two_steps
@@ -135,3 +136,34 @@ def test_code_is_never_stored(tmp_path):
     rule = rl.preset("round-robin").policy(rl.make("Routing-v0"), rl.State(None))
     with pytest.raises(ValueError, match="which is code"):
         rule.save(tmp_path / "rule.npz")
+
+
+class Projects(nnx.Module):
+    def __init__(self, scale, bend=jax.numpy.tanh):
+        self.weights, self.bend = nnx.Variable(scale * jax.numpy.eye(4)), bend
+
+    def __call__(self, obs):
+        return self.bend(obs @ self.weights[...])
+
+
+def test_a_file_holds_frozen_variables_and_notices_other_code(tmp_path):
+    agent, path = rl.PPO(network=lambda rngs: Projects(3.0)), tmp_path / "policy.npz"
+    task, obs = rl.make("CartPole-v1"), np.eye(4, dtype=np.float32)
+    policy = agent.policy(task, jax.jit(agent.init)(task, KEY))
+    policy.save(path)
+    loaded = rl.Policy.load(path, network=lambda rngs: Projects(0.0))
+    np.testing.assert_array_equal(loaded.outputs(obs)[0], policy.outputs(obs)[0])
+    with pytest.raises(ValueError, match="computes other outputs"):
+        rl.Policy.load(path, network=lambda rngs: Projects(3.0, jax.numpy.cos))
+
+
+@pytest.mark.parametrize("address", ["s3://bucket/a.npz", "simplecache::file://a.npz"])
+def test_an_address_is_refused_by_every_reader_and_writer(address, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    task = rl.make("GridWorld-v0")
+    policy = random_policy(task)
+    writers = policy.save, policy.export, rl.record(policy, task, 1).save, rl.tensorboard
+    for call in (*writers, rl.Policy.load, rl.Dataset.load, rl.read_logs, rl.load):
+        with pytest.raises(ValueError, match="is an address"):
+            call(address)
+    assert not any(tmp_path.iterdir())

@@ -42,7 +42,7 @@ def folder(tmp_path):
 def test_the_folder_is_readable_and_loads_whole(folder):
     manifest, result = json.loads((folder / "manifest.json").read_text()), rl.load(folder)
     assert (manifest["format_version"], manifest["status"], manifest["seeds"]) == (
-        2,
+        3,
         "finished",
         [0, 1],
     )
@@ -165,6 +165,7 @@ def test_a_setting_added_later_takes_its_default(folder):
     assert rl.resume(folder, progress=False).finished
 
 
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("damage", ["truncate", "flip", "delete"])
 def test_a_damaged_newest_checkpoint_falls_back(folder, damage):
     right, newest = rl.load(folder), folder / "checkpoints" / "wave-0" / "100" / "run"

@@ -1,6 +1,7 @@
 """Comparing over tasks, and the suite that trains for it."""
 
 import json
+import signal
 
 import jax.numpy as jnp
 import numpy as np
@@ -155,7 +156,8 @@ def test_a_suite_writes_a_paper_and_trains_only_what_is_new(tmp_path):
     assert loaded.runs.equals(results[last["agent"]][last["task"]].runs)
 
     with pytest.raises(ValueError, match="steps is 50 in the folder and 60 here"):
-        suite(agents, 5, 60)
+        suite({"new": "ucb"} | agents, 5, 60)
+    assert not (folder / "runs" / "new").exists()
     with pytest.raises(ValueError, match="TD3 needs a continuous"):
         suite({"new": "ucb", "bad": "td3"}, 5)
     with pytest.raises(ValueError, match="Unknown task in steps 'up'"):
@@ -167,3 +169,10 @@ def test_a_suite_replaces_no_file_of_the_users(tmp_path):
     (tmp_path / "table.tex").write_text("mine")
     with pytest.raises(ValueError, match=r"has table\.tex but no suite\.json"):
         rl.suite(["ucb"], ["Bandit-v0"], directory=tmp_path)
+
+
+def test_ctrl_c_in_a_suite_offers_only_the_same_call(tmp_path, capsys):
+    options = {"callback": lambda _: signal.raise_signal(signal.SIGINT), "progress": False}
+    with pytest.raises(KeyboardInterrupt):
+        rl.suite(["ucb"], ["Bandit-v0"], 10**6, 1, directory=tmp_path, **options)
+    assert capsys.readouterr().err.endswith("Saved. Run the same call again.\n")

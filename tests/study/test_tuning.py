@@ -217,3 +217,16 @@ def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "optuna", None)
     with pytest.raises(ValueError, match=r"jaxrl-course\[tune\]"):
         tune(Climber(), SPACE, 1)
+
+
+def test_no_setting_is_tried_twice():
+    choices = [-0.6, -0.4, -0.2, 0.0, 0.2, 0.4]
+    assert sorted(tune(Climber(), {"x": choices}, 20, batch=2).trials["x"]) == choices
+
+
+def test_a_finished_search_takes_more_trials(tmp_path):
+    first = tune(Climber(), SPACE, 4, directory=tmp_path)
+    more = tune(Climber(), SPACE, 12, directory=tmp_path)
+    assert (len(more.trials), more.trials["x"][:4].tolist()) == (12, first.trials["x"].tolist())
+    assert more.confirmed.returns.mean() >= first.confirmed.returns.mean()
+    assert (tmp_path / "confirmed-after-4-trials" / "manifest.json").exists()

@@ -129,20 +129,25 @@ class Sheet:
         for column in (i for i, name in enumerate(self.columns) if name not in names):
             cells = self.cells.iloc[:, column]
             cell, others = cells.iloc[position], cells.drop(cells.index[position]).head(1000)
-            if isinstance(cell, str) and _SUMMARY.fullmatch(column_name(cell)):
+            if _is_summary(cell):
                 found.add("word" if (cells == cell).sum() == 1 else None)
             elif pd.isna(cell) is True:
                 found.add("blank" if others.head(max(1, position)).notna().all() else None)
             elif isinstance(cell, str):
-                usual = map(_form, others.head(position or 1000))
-                found.add(None if _form(cell) in usual else "form")
+                above = (x for x in others.head(position or 1000) if not _is_summary(x))
+                found.add(None if _form(cell) in map(_form, above) else "form")
         return next((mark for mark in ("word", "blank", "form") if mark in found), None)
+
+
+def _is_summary(cell: Any) -> bool:
+    return isinstance(cell, str) and bool(_SUMMARY.fullmatch(column_name(cell)))
 
 
 def _form(cell: Any) -> tuple[bool, ...]:
     """`job 7` and `job 12` have one form, and `Summe` has another."""
     text = str(cell).strip()
-    return text[:1].isupper(), any(map(str.isdigit, text)), any(map(str.isalpha, text))
+    holds = (any(map(kind, text)) for kind in (str.isdigit, str.isalpha))
+    return text[:1].isupper(), text[:1].islower(), *holds
 
 
 def _ambiguous(cell: str) -> str:

@@ -270,3 +270,32 @@ def test_train_normalises_by_a_dataset_held_in_numpy():
     agent = rl.BC(rl.record(random_policy(task), task, 2), hidden=())
     state, _ = jax.jit(lambda: rl.train(agent, task, jax.random.key(0), 1))()
     assert state.normalizer[0].mean.tolist() == [1.5]
+
+
+def test_tables_are_joined_by_the_names_of_their_columns(tmp_path):
+    def logs(first, second, row):
+        header = f"obs_{first},obs_{second},next_obs_{first},next_obs_{second},action_{first}"
+        rest = f"action_{second},episode,step,reward,terminated,truncated"
+        (tmp_path / "log.csv").write_text(f"{header},{rest}\n{row},0,0,0,1,0\n")
+        return rl.read_logs(tmp_path / "log.csv")
+
+    first = logs("x", "y", "1,2,3,4,5,6")
+    joined = rl.Dataset.concatenate([first, logs("y", "x", "2,1,4,3,6,5")])
+    assert np.hstack([joined.obs, joined.next_obs, joined.action]).tolist() == [[*range(1, 7)]] * 2
+    with pytest.raises(ValueError, match="other columns"):
+        rl.Dataset.concatenate([first, logs("x", "z", "1,2,3,4,5,6")])
+
+
+def test_a_stand_in_has_the_spaces_of_the_logged_task():
+    class Mixer(Counter):
+        observation_space, action_space = rl.Discrete(4), rl.Box(0.0, 1.0, (3, 2))
+
+        def reset(self, key):
+            return 0, jnp.asarray(0)
+
+        def step(self, time, action, key):
+            return time + 1, rl.TimeStep(time + 1, 0.0)
+
+    task = Mixer(max_steps_in_episode=3)
+    stand_in = rl.record(random_policy(task), task, 8).stand_in()
+    assert (stand_in.observation_space, stand_in.action_space.shape) == (rl.Discrete(4), (3, 2))
