@@ -34,7 +34,7 @@ def read_logs(path: str | os.PathLike[str], sheet: str | None = None) -> Dataset
 
     # Read together, so that one column settles the decimal mark of another. Nothing follows a
     # termination, and a controller's action has no probability, so those cells may be empty.
-    probabilities = [name for name in _PROBABILITY if name in table.columns]
+    probabilities = [x for x in _PROBABILITY if x in table.columns and table.cells[x].count()]
     names += probabilities
     optional = terminated[:, None] & np.isin(names, next_names)
     optional |= ~own[:, None] & np.isin(names, probabilities)

@@ -63,6 +63,11 @@ def test_rows_that_only_sound_like_totals_are_data(saved):
     assert read_durations(saved(JOBS + "Last,5\n")).tolist() == [1, 1, 2, 8, 5]
 
 
+def test_an_empty_column_of_probabilities_is_as_none(saved):
+    logs = rl.read_logs(saved(f"{HEADER},behaviour_prob\n0,0,1,2,0,3,1,0,\n"))
+    assert np.isnan(logs.log_prob).all()
+
+
 def test_totals_under_comparisons_and_logs(saved):
     with pytest.warns(UserWarning, match="row 4 sums up"):
         chosen, _, _ = read_comparisons(saved("id,chosen_a,rejected_a\nx,1,2\ny,3,4\n,4,6\n"))

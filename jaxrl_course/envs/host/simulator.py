@@ -69,6 +69,7 @@ class Simulator:
         closing.callback(_in_use.discard, id(self.env.unwrapped))
         closing.callback(self.env.close)
         self.earnings, stack = None, layers(self.env)
+        self.actions, self.observations = self.env.action_space, self.env.observation_space
         for layer in stack:
             if isinstance(layer, gymnasium.wrappers.TimeLimit):
                 layer._max_episode_steps = max(layer._max_episode_steps, options.time_limit)
@@ -83,19 +84,20 @@ class Simulator:
     def step(self, action: Any) -> tuple[list[np.ndarray], list[float]]:
         """Its numbers are terminated, truncated, the reward, the reported one, and the measures."""
         before, earned = self.obs, self.earnings.earned if self.earnings else 0.0
-        action = _action(self.env.action_space, action)
-        obs, reward, terminated, truncated, info = self.env.step(action)
+        obs, reward, terminated, truncated, info = self.env.step(_action(self.actions, action))
         self._observe(terminated, obs, info)
         self.steps += 1
         if self.steps <= 32:
             self._check_precision(before)
         reward = _number("the reward", reward)
         own = self.earnings.earned - earned if self.earnings else reward
-        measures = (_number(f"info[{k!r}]", info.get(k)) for k in self.options.measures)
+        measures = [_number(f"info[{k!r}]", info.get(k)) for k in self.options.measures]
         return self.obs, [bool(terminated), bool(truncated), reward, own, *measures]
 
     def _observe(self, terminated: bool, obs: Any, info: Any) -> list[np.ndarray]:
-        self.obs = list(_arrays(self.env.observation_space, obs, "the observation", terminated))
+        space = self.observations  # The usual case comes first, since every step pays for it.
+        usual = type(obs) is np.ndarray and obs.shape == space.shape and space.dtype.kind == "f"
+        self.obs = [obs.copy()] if usual else [*_arrays(space, obs, "the observation", terminated)]
         if size := self.options.mask_size:
             mask = None if terminated else mask_of(self.env, info)
             mask = np.hstack(mask).ravel() != 0 if isinstance(mask, list | tuple) else mask
@@ -142,13 +144,13 @@ def _clips(layer: Any) -> bool:
 
 def _number(name: str, value: Any) -> float:
     try:
-        return 0.0 if value is None else float(np.asarray(value).item())
+        return value if type(value) is float else float(np.asarray(value).item() or 0)
     except (TypeError, ValueError):
         raise Misfit(f"{name} must be one number, and is {value!r}") from None
 
 
 def _action(space: Any, action: Any) -> Any:
-    if isinstance(space, spaces.Dict):
+    if type(action) is dict:
         return {name: _action(part, action[name]) for name, part in space.items()}
     return np.asarray(action, space.dtype)[()]
 
