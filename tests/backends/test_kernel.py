@@ -113,6 +113,13 @@ def test_convolutions(shape, filters, stride, runs):
     agree(over(runs, passes), *network(shape, plan, runs), calls=("forward", "backward"))
 
 
+def test_a_filter_that_is_not_square_is_an_error():
+    (layer,), x, cotangent = network((2, 8, 8, 1), [(CONVOLUTION, 4, None)])
+    oblong = Layer(np.ones((2, 5, 1, 4), np.float32), layer.bias, CONVOLUTION)
+    with pytest.raises(ValueError, match="square filters, not 2 by 5"):
+        compiled(BUILDS[0], passes, [oblong], x, np.ones((2, 7, 4, 4), cotangent.dtype))
+
+
 @pytest.mark.parametrize("activation", ["tanh", "relu"])
 @pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
 @pytest.mark.parametrize("place", ["input", "weights", "cotangent"])

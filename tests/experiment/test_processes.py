@@ -197,3 +197,12 @@ def test_help_needs_no_jax_and_a_gridworld_no_gymnax():
     finish([sys.executable, "-c", code])
     code = "import sys, jaxrl_course as rl; rl.run('q-learning', 'GridWorld-v0', 1); assert 'gymnax' not in sys.modules"
     finish([sys.executable, "-c", code])
+
+
+def test_the_devices_line_says_when_jax_started_first():
+    code = (
+        "import os; os.environ.pop('JAX_NUM_CPU_DEVICES', None); import jax; jax.devices()\n"
+        "from jaxrl_course.backends import hardware, startup\n"
+        "startup.cpu_cores = lambda: 8; print(hardware.describe_devices())"
+    )
+    assert "import jaxrl_course before JAX starts" in finish([sys.executable, "-c", code])
