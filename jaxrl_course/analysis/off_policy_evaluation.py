@@ -98,7 +98,8 @@ def evaluate_offline(
             _row("ordinary", ordinary.mean(), ordinary, count**-0.5),
             _row("weighted", weighted(np.ones(count)), list(map(weighted, resamples(200)))),
             _row("per_decision", per_decision.mean(), per_decision, count**-0.5),
-            _row("doubly_robust", robust.mean(), robust, count**-0.5),
+            # Where no weight reaches, the estimate is the model's, and so is its error.
+            _row("doubly_robust", robust.mean(), robust, count**-0.5, np.std(refits, ddof=1)),
             _row("fitted_q", fitted(np.ones(count), seed), refits),
         ]
     )
@@ -157,11 +158,11 @@ def _horizon(dataset: Dataset, gamma: float) -> tuple[int, bool]:
     return int(steps), limited
 
 
-def _row(name: str, value: float, samples: Any, scale: float = 1.0) -> dict[str, Any]:
+def _row(name: str, value: float, samples: Any, scale: float = 1, extra: Any = 0) -> dict[str, Any]:
     from scipy.special import stdtrit
 
     samples = np.asarray(samples)[np.isfinite(samples)]
-    error = scale * samples.std(ddof=1) if len(samples) > 1 else np.nan
+    error = np.hypot(scale * samples.std(ddof=1), extra) if len(samples) > 1 else np.nan
     reach = stdtrit(len(samples) - 1, 0.975) * error
     return {
         "estimator": name,
@@ -183,7 +184,7 @@ def _supported(table: pd.DataFrame, weight: PerEpisode, uncovered: float) -> pd.
         table.iloc[:-1] = np.nan
     if uncovered > 0.02:
         signs.append(f"with chance {uncovered:.0%} it takes an action never logged in its state")
-        table.iloc[-1] = np.nan
+        table.loc["fitted_q"] = table.loc["doubly_robust", "standard_error":] = np.nan
     message = f"The logs do not cover this policy: {'; '.join(signs)}."
     if table.isna().to_numpy().all():
         raise InputError(message)

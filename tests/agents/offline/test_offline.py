@@ -24,14 +24,19 @@ c,0,7,1,0,8,0,0,1
 """
 
 
-def planned(epsilon):
-    table = Table(
-        inputs=Inputs.of(GRID.observation_space),
-        weights=jnp.asarray(rl.planning.value_iteration(GRID, 0.95).action_values),
-    )
+def greedy(action_values, epsilon):
+    table = Table(inputs=Inputs.of(GRID.observation_space), weights=jnp.asarray(action_values))
     return rl.Policy(
         network=table, head=EpsilonGreedy(epsilon=epsilon), action_space=GRID.action_space
     )
+
+
+def planned(epsilon):
+    return greedy(rl.planning.value_iteration(GRID, 0.95).action_values, epsilon)
+
+
+def following(arrows, epsilon):
+    return greedy(np.eye(4)[["^>v<".index(x) for x in "".join(arrows.split())]], epsilon)
 
 
 def test_importance_sampling_by_hand():
@@ -70,6 +75,23 @@ def test_over_many_logs_the_unbiased_estimators_are_unbiased():
     for x in values.values():
         assert x.mean() == approx(exact, abs=2.5 * x.std() / 30**0.5)
     assert values["doubly_robust"].var() < values["ordinary"].var()
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:The logs do not cover")
+def test_the_doubly_robust_interval_holds_where_the_policy_takes_a_rare_detour():
+    # After a slip the policy goes down the left side, where the logs seldom go.
+    logger = following(">>>>v >^^^v ^^^^v v^v>v >>>>^", 0.2)
+    policy = following(">>>>v v^^^v v<<vv v<>vv >>>>v", 0.0)
+    exact = rl.planning.policy_evaluation(GRID, policy, 0.95, 60).start_value
+    held = []
+    for seed in range(40):
+        found = rl.evaluate_offline(rl.record(logger, GRID, 3000, seed), policy, 0.95)
+        low, high = found.loc["doubly_robust", ["low", "high"]]
+        held += [low <= exact <= high] if np.isfinite(low) else []
+    print(f"SCORE {sum(held)} of {len(held)} intervals hold the exact value")
+    assert len(held) >= 20
+    assert np.mean(held) >= 0.8
 
 
 @pytest.mark.trains
