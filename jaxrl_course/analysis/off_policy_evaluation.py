@@ -93,13 +93,14 @@ def evaluate_offline(
         return (random.multinomial(count, evenly).astype(float) for _ in range(number))
 
     refits = [fitted(x, i) for i, x in enumerate(resamples(50 if model.tabular else 6))]
+    # On routes that the logs never take, the doubly robust estimate relies on the model alone.
+    model_error = float(np.std(refits, ddof=1))
     table = pd.DataFrame(
         [
             _row("ordinary", ordinary.mean(), ordinary, count**-0.5),
             _row("weighted", weighted(np.ones(count)), list(map(weighted, resamples(200)))),
             _row("per_decision", per_decision.mean(), per_decision, count**-0.5),
-            # Where no weight reaches, the estimate is the model's, and so is its error.
-            _row("doubly_robust", robust.mean(), robust, count**-0.5, np.std(refits, ddof=1)),
+            _row("doubly_robust", robust.mean(), robust, count**-0.5, model_error),
             _row("fitted_q", fitted(np.ones(count), seed), refits),
         ]
     )
@@ -158,11 +159,13 @@ def _horizon(dataset: Dataset, gamma: float) -> tuple[int, bool]:
     return int(steps), limited
 
 
-def _row(name: str, value: float, samples: Any, scale: float = 1, extra: Any = 0) -> dict[str, Any]:
+def _row(
+    name: str, value: float, samples: Any, scale: float = 1.0, model_error: float = 0.0
+) -> dict[str, Any]:
     from scipy.special import stdtrit
 
     samples = np.asarray(samples)[np.isfinite(samples)]
-    error = np.hypot(scale * samples.std(ddof=1), extra) if len(samples) > 1 else np.nan
+    error = np.hypot(scale * samples.std(ddof=1), model_error) if len(samples) > 1 else np.nan
     reach = stdtrit(len(samples) - 1, 0.975) * error
     return {
         "estimator": name,
