@@ -66,7 +66,7 @@ def critics_of(agent: NeuralAgent, task: Task, members: Any, normalizer: Tree) -
     """`members` is None before there are parameters."""
     space = actions_of(task)
     outputs = 1 if space.dimensions else space.outputs
-    network = agent.build(task, None, normalizer, outputs=outputs, gain=0.1)
+    network = agent._build_critic(task, None, normalizer, outputs=outputs, gain=0.1)
     if space.dimensions:
         return ContinuousCritics(network=network, members=members, size=space.dimensions)
     return Critics(network=network, members=members)

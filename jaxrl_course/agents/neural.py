@@ -12,6 +12,7 @@ from jaxtyping import Array, Float
 from jaxrl_course.agents.agent import Agent, Clock, State
 from jaxrl_course.agents.optimizers import Given, Optimizer
 from jaxrl_course.agents.reward_scaler import RewardScaler
+from jaxrl_course.backends.kernels import norm
 from jaxrl_course.backends.layers import ACTIVATIONS
 from jaxrl_course.backends.random import fan_out
 from jaxrl_course.core.errors import InputError
@@ -31,7 +32,8 @@ from jaxrl_course.policies.policy import Policy
 from jaxrl_course.rollout.envs import LENGTH, RETURN, stagger, start_envs
 from jaxrl_course.rollout.stream import stream
 
-_MODULE = Rule(
+GRAD_NORM = "grad_norm"
+MODULE = Rule(
     lambda x: x is None or isinstance(x, nn.Module),
     "a Flax module, or a function of rngs that makes an NNX one",
 )
@@ -42,7 +44,8 @@ class NeuralAgent(Agent):
 
     hidden: tuple[int, ...] = setting((64, 64), "Sizes of the hidden layers.", POSITIVE)
     activation: str = setting("tanh", "Of the hidden layers.", one_of(*ACTIVATIONS))
-    network: Any = setting(None, "Your own Flax module, as the torso.", _MODULE, static=True)
+    layer_norm: bool = setting(False, "Normalise each hidden layer before its activation.")
+    network: Any = setting(None, "Your own Flax module, as the torso.", MODULE, static=True)
     optimizer: Given = setting(None, "One of Optax's, such as adamw; None is Adam.", static=True)
     learning_rate: float = setting(1e-3, "The optimiser's step size.", POSITIVE)
     anneal_learning_rate: bool = setting(True, "Lower the step size linearly to 0.")
@@ -56,7 +59,8 @@ class NeuralAgent(Agent):
     supports_memory: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
-        vars(self)["network"] = as_linen(self.network)
+        for name in self._own_networks():
+            vars(self)[name] = as_linen(getattr(self, name))
         super().__post_init__()
         Optimizer.of(self).check()
 
@@ -66,12 +70,22 @@ class NeuralAgent(Agent):
             raise InputError(f"network has a carry, which {type(self).__name__} cannot train.")
 
     def torso(self) -> nn.Module:
-        return Torso(self.hidden, self.activation)
+        return Torso(self.hidden, self.activation, self._normalizes_layers)
+
+    @property
+    def _normalizes_layers(self) -> bool:
+        return self.settings().get("layer_norm", False)
+
+    def _own_networks(self) -> dict[str, Any]:
+        """The user's modules, by the settings that hold them."""
+        held = (name for name, x in self.fields().items() if x.metadata.get("rule") is MODULE)
+        return {name: module for name in held if (module := getattr(self, name)) is not None}
 
     @property
     def has_memory(self) -> bool:
-        carry = jax.eval_shape(Model(self.network or self.torso(), 1).initial_carry)
-        return bool(jax.tree.leaves(carry))
+        torsos = {"network": self.torso()} | self._own_networks()
+        carries = [jax.eval_shape(Model(x, 1).initial_carry) for x in torsos.values()]
+        return bool(jax.tree.leaves(carries))
 
     def build(
         self, task: Task, params: Tree = None, normalizer: Tree = None, **output: Any
@@ -92,20 +106,29 @@ class NeuralAgent(Agent):
         if self.network is None:
             model = Model(self.torso(), **output)
         else:
-            model = Model(self.network, mixer=Torso(self.hidden[-1:], self.activation), **output)
+            mixer = Torso(self.hidden[-1:], self.activation, self._normalizes_layers)
+            model = Model(self.network, mixer=mixer, **output)
         inputs, precision = self._inputs(task), self.settings().get("matmul_precision")
         return Neural(
             inputs=inputs, model=model, precision=precision, params=params, normalizer=normalizer
         )
 
-    def _inputs(self, task: Task) -> Inputs:
+    def _build_critic(self, task: Task, params: Tree, normalizer: Tree, **output: Any) -> Neural:
+        """`build`, on the `critic_network` if there is one."""
+        critic, own = self.build(task, params, normalizer, **output), self._own_networks()
+        if "critic_network" not in own:
+            return critic
+        model = Model(own["critic_network"], own_critic=True, **output)
+        return critic.replace(model=model, inputs=self._inputs(task, for_own_network=True))
+
+    def _inputs(self, task: Task, for_own_network: bool = False) -> Inputs:
         """A user's own network gets an image's axes in the task's order."""
         inputs = Inputs.of(task.observation_space)
         if not (self.infer_images and any(len(space.shape) > 2 for space in inputs.spaces)):
             return inputs
         colours = unwrapped(task)._bytes_are_colours
         obs = step_shapes(task)[1].obs if colours else jax.eval_shape(inputs.example)
-        return inputs.with_images_of(obs, self.network is None)
+        return inputs.with_images_of(obs, self.network is None and not for_own_network)
 
     def stochastic(self, task: Task, params: Tree = None, normalizer: Tree = None) -> Any:
         """Make a policy with the action space's distribution: softmax, Gaussian, or several.
@@ -165,23 +188,31 @@ class NeuralAgent(Agent):
             clock: Anneals the step size.
 
         Returns:
-            The new parameters, the optimiser's new state, and the extras.
+            The new parameters, the optimiser's new state, and the extras. Extras that are a
+            dictionary gain `grad_norm`, the gradient's length before any clipping.
         """
         (value, extras), raw = jax.value_and_grad(loss, has_aux=True)(params)
         gradient, limit = raw, self.max_grad_norm if self.sets_step_size else None
         # `clip_separately` is a setting of agents with several networks.
         if limit is not None and self.settings().get("clip_separately"):
             gradient, limit = {name: adam.clip(part, limit) for name, part in raw.items()}, None
+        start, length = self._decayed(params, clock), norm(raw)
         if Optimizer.of(self).given is None:
-            return *adam.descend(params, moments, gradient, self.step_size(clock), limit), extras
+            *after, seen = adam.descend(start, moments, gradient, self.step_size(clock), limit)
+            length = seen if gradient is raw else length  # Adam's step has it at no cost.
+        else:
+            gradient = gradient if limit is None else adam.clip(gradient, limit)
+            for_line_searches = {"value": value, "grad": raw, "value_fn": lambda x: loss(x)[0]}
+            transformation = Optimizer.of(self).transformation(self.learning_rate)
+            change, new = transformation.update(gradient, moments, params, **for_line_searches)
+            annealing = self.step_size(clock) / self.learning_rate if self.sets_step_size else 1.0
+            moved = optax.tree.add_scale(start, annealing, change)
+            after = cast_like((moved, new), (params, jax.tree.map(jnp.asarray, moments)))
+        return after[0], after[1], {GRAD_NORM: length} | extras if type(extras) is dict else extras
 
-        gradient = gradient if limit is None else adam.clip(gradient, limit)
-        for_line_searches = {"value": value, "grad": raw, "value_fn": lambda x: loss(x)[0]}
-        transformation = Optimizer.of(self).transformation(self.learning_rate)
-        change, after = transformation.update(gradient, moments, params, **for_line_searches)
-        annealing = self.step_size(clock) / self.learning_rate if self.sets_step_size else 1.0
-        moved = optax.tree.add_scale(params, annealing, change)
-        return *cast_like((moved, after), (params, jax.tree.map(jnp.asarray, moments))), extras
+    def _decayed(self, params: Tree, clock: Clock) -> Tree:
+        """The parameters after one step of weight decay, for an agent that has it."""
+        return params
 
 
 class OnlineAgent(NeuralAgent):

@@ -15,7 +15,10 @@ from jaxrl_course.core.types import Scalar, Tree
 Given = str | Callable | optax.GradientTransformation | None
 
 # A finished transformation holds its own step size and clipping, so these do nothing beside it.
-REPLACED_SETTINGS = ("learning_rate", "anneal_learning_rate", "max_grad_norm", "clip_separately")
+REPLACED_SETTINGS = (
+    *("learning_rate", "anneal_learning_rate", "weight_decay"),
+    *("max_grad_norm", "clip_separately"),
+)
 
 
 @functools.cache

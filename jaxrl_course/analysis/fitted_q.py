@@ -124,7 +124,7 @@ def _network(steps: Any, rows: Int[Array, "updates batch"], key: Array) -> Float
         def loss(params: Any) -> Array:
             return ((pick(model.apply(params, batch.obs, ())[0], batch.action) - goal) ** 2).mean()
 
-        params, moments = adam.descend(params, moments, jax.grad(loss)(params), rate)
+        params, moments, _ = adam.descend(params, moments, jax.grad(loss)(params), rate)
         return (params, moments, optax.incremental_update(params, target, 0.2)), None
 
     rates = jnp.linspace(3e-3, 0, len(rows))

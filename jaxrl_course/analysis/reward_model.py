@@ -240,6 +240,6 @@ def _train(
         gradient = jax.grad(lambda m: -jax.nn.log_sigmoid(m(batch[0]) - m(batch[1])).mean())(
             carry[0]
         )
-        return adam.descend(carry[0], carry[1], gradient, 1e-2 * (1 - i / updates))
+        return adam.descend(carry[0], carry[1], gradient, 1e-2 * (1 - i / updates))[:2]
 
     return jax.lax.fori_loop(0, updates, update, (model, adam.init(model)))[0]

@@ -55,7 +55,8 @@ def adam_step(
     """`step(*trees, *numbers)`, which is Adam with these `constants`: two decays and an epsilon.
 
     The `trees` are the parameters, the two moments and the gradient, and it returns the first
-    three. The `numbers` are the steps so far, the step size and, to clip, the largest norm.
+    three and the gradient's norm. The `numbers` are the steps so far, the step size and, to clip,
+    the largest norm.
     """
     lanes, structure = library.LANES.get(traced_for().kernel or ""), jax.tree.structure(trees[0])
     arrays, n = jax.tree.leaves(trees), structure.num_leaves
@@ -64,4 +65,4 @@ def adam_step(
     adam = Adam(lanes=lanes, step=step, constants=constants, leaves=n)
     arrays += [jnp.asarray(x, jnp.float32) for x in numbers]
     results = on_each_device(lambda arrays: adam(*arrays), arrays)
-    return [structure.unflatten(results[i * n : (i + 1) * n]) for i in range(3)]
+    return [*(structure.unflatten(results[i * n : (i + 1) * n]) for i in range(3)), results[-1]]

@@ -1,5 +1,6 @@
 """The default Flax modules. Each takes a batch: `(obs, carry) -> (output, carry)`."""
 
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -115,13 +116,30 @@ class ConvNet(nn.Module):
         return (LayerNorm()(stack) if self.layer_norm else stack).activate("relu")
 
 
+class ResidualBlock(nn.Module):
+    """x + Dense(activation(Dense(LayerNorm(x)))), four times as wide inside (Lee et al., 2025)."""
+
+    activation: str
+
+    @nn.compact
+    def __call__(self, stack: Stack) -> Stack:
+        x = stack.output()
+        inner = Dense(4 * stack.size, 1.4)(LayerNorm()(Stack(x))).activate(self.activation)
+        return Stack(x + Dense(stack.size, 1.4)(inner).output())
+
+
 class Torso(nn.Module):
-    """Images through a ConvNet and the rest flattened, then an MLP and, if recurrent, a GRU."""
+    """Images through a ConvNet and the rest flattened, then an MLP and, if recurrent, a GRU.
+
+    With `residual`, each of the `hidden` sizes is a residual block. A linear layer leads into each
+    new width, and a layer norm follows the last block.
+    """
 
     hidden: tuple[int, ...] = (64, 64)
     activation: str = "tanh"
     layer_norm: bool = False
     recurrent: bool = False
+    residual: bool = False
 
     def initial_carry(self) -> Tree:
         return jnp.zeros(self.hidden[-1]) if self.recurrent else ()
@@ -138,9 +156,15 @@ class Torso(nn.Module):
             for x in jax.tree.leaves(obs)
         ]
         stack = parts[0] if len(parts) == 1 else _joined(*(part.output() for part in parts))
-        for size in self.hidden:
-            stack = Dense(size, 1.4)(stack)
-            stack = (LayerNorm()(stack) if self.layer_norm else stack).activate(self.activation)
+        if self.residual:
+            for before, size in itertools.pairwise((None, *self.hidden)):
+                stack = stack if size == before else Dense(size)(stack)
+                stack = ResidualBlock(self.activation)(stack)
+            stack = LayerNorm()(stack)
+        else:
+            for size in self.hidden:
+                stack = Dense(size, 1.4)(stack)
+                stack = (LayerNorm()(stack) if self.layer_norm else stack).activate(self.activation)
         if self.recurrent:
             x = stack.output()
             carry, memory = nn.GRUCell(self.hidden[-1], recurrent_kernel_init=_weights(1))(carry, x)
@@ -166,6 +190,7 @@ class Model(nn.Module):
     dueling: bool = False
     mixer: Any = None  # joins an action to the features of a torso that cannot take one
     features: bool = False  # return the torso's features beside the output
+    own_critic: bool = False  # the torso is a `critic_network`, and may give the value itself
 
     @nn.nowrap
     def initial_carry(self) -> Tree:
@@ -174,13 +199,14 @@ class Model(nn.Module):
 
     @nn.compact
     def __call__(self, obs: Tree, carry: Tree, action: Array | None = None) -> tuple[Tree, Tree]:
-        if action is not None and self.mixer is None:
-            obs = (obs, action)
         if isinstance(self.torso, Torso):
-            stack, carry = self.torso.stack(obs, carry)
+            seen = obs if action is None or self.mixer is not None else (obs, action)
+            stack, carry = self.torso.stack(seen, carry)
         else:
-            x, carry = call_linen(self.torso, obs, carry)
+            x, carry = call_linen(self.torso, obs, carry, action if self.own_critic else None)
             stack = Stack(x)
+            if self.own_critic and stack.size == self.outputs == 1:
+                return stack.output(), carry
         if action is not None and self.mixer is not None:
             stack, _ = self.mixer.stack((stack.output(), action), ())
         if self.dueling or self.features:  # The features have two readers.

@@ -48,10 +48,11 @@ class Source:
     def __repr__(self) -> str:
         return self.__name__
 
-    def make(self, key: Key, obs: Tree) -> Any:
+    def make(self, key: Key, obs: Tree, action: Any = None) -> Any:
         if self.fixed:
             return nnx.clone(self.given)
-        rngs, example = nnx.Rngs(key), {"obs": obs} if "obs" in self.arguments else {}
+        rngs, inputs = nnx.Rngs(key), {"obs": obs} | ({} if action is None else {"action": action})
+        example = {name: x for name, x in inputs.items() if name in self.arguments}
         args, kwargs = ((), {"rngs": rngs}) if "rngs" in self.arguments else ((rngs,), {})
         try:
             _signature(self.given).bind(*args, **kwargs, **example)
@@ -72,7 +73,7 @@ class Source:
 
     @functools.cached_property
     def carry(self) -> Tree:
-        if "obs" in self.arguments:
+        if "obs" in self.arguments or "action" in self.arguments:
             return ()
         with jax.ensure_compile_time_eval():
             module = self.make(jax.random.key(0), None)
@@ -88,10 +89,10 @@ class FromNnx(nn.Module):
         return self.nnx_source.carry
 
     @nn.compact
-    def __call__(self, obs: Tree, carry: Tree) -> tuple[Any, Tree]:
+    def __call__(self, obs: Tree, carry: Tree, action: Any = None) -> tuple[Any, Tree]:
         # After the first call the fresh weights are all replaced, so they are compiled away.
-        first = self.is_initializing()
-        module = self.nnx_source.make(self.make_rng("params") if first else jax.random.key(0), obs)
+        key = self.make_rng("params") if self.is_initializing() else jax.random.key(0)
+        module = self.nnx_source.make(key, obs, action)
         for path, part in _variables(module).items():
             if isinstance(part, nnx.BatchStat):
                 raise InputError(user_modules.NO_BATCH_NORM)
@@ -105,7 +106,7 @@ class FromNnx(nn.Module):
                 raise InputError(user_modules.NO_RANDOMNESS)
         module.eval()
         before = jax.tree.leaves(nnx.state(module))
-        result = user_modules.call(module, obs, carry)
+        result = user_modules.call(module, obs, carry, action)
         after = jax.tree.leaves(nnx.state(module))
         if len(before) != len(after) or any(x is not y for x, y in zip(before, after, strict=True)):
             raise InputError(

@@ -33,8 +33,11 @@ def as_linen(network: Any) -> Any:
     return FromNnx(Source(network))
 
 
-def call(module: Any, obs: Tree, carry: Tree) -> tuple[Any, Tree]:
-    """`module(obs)` or `module(obs, carry)`, whichever it takes, in its evaluation mode."""
+def call(module: Any, obs: Tree, carry: Tree, action: Any = None) -> tuple[Any, Tree]:
+    """`module(obs)` or `module(obs, carry)`, whichever it takes, in its evaluation mode.
+
+    Given an `action`, it is `module(obs, action)`.
+    """
     _, *others = inspect.signature(module.__call__).parameters.values()
     flip = as_in_training.value
     mode = {x.name: _EVALUATION[x.name] ^ flip for x in others if x.name in _EVALUATION}
@@ -42,6 +45,15 @@ def call(module: Any, obs: Tree, carry: Tree) -> tuple[Any, Tree]:
     needed = [x.name for x in others if x.default is x.empty]
     if any(name in ("rng", "rngs", "key") for name in needed):
         raise InputError(NO_RANDOMNESS)
+    if action is not None:
+        if not others or others[0].name == "carry" or needed[1:]:
+            raise InputError("critic_network is called as (obs, action), so it must take those.")
+        return module(obs, action, **mode), carry
+    if "action" in needed:
+        raise InputError(
+            "Only the critic_network of SAC and TD3 is given an action, and only a continuous one. "
+            "This network is called as (obs) or (obs, carry)."
+        )
     takes_carry = bool(others) and others[0].name in ("carry", *needed)
     if extra := [
         x.name for x in others[takes_carry:] if x.name in needed and x.kind != x.VAR_POSITIONAL
@@ -61,12 +73,17 @@ def call(module: Any, obs: Tree, carry: Tree) -> tuple[Any, Tree]:
     return result[0], result[1]
 
 
-def call_linen(module: nn.Module, obs: Tree, carry: Tree) -> tuple[Any, Tree]:
+def call_linen(module: nn.Module, obs: Tree, carry: Tree, action: Any = None) -> tuple[Any, Tree]:
+    def run() -> tuple[Any, Tree]:
+        if hasattr(module, "nnx_source"):  # It passes these on to `call`.
+            return module(obs, carry, action)
+        return call(module, obs, carry, action)
+
     try:
         if not module.is_initializing():
-            return call(module, obs, carry)
+            return run()
         with nn.intercept_methods(_inspect_layer):
-            return call(module, obs, carry)
+            return run()
     except flax.errors.InvalidRngError as error:
         raise InputError(NO_RANDOMNESS) from error
 

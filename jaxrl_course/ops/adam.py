@@ -25,17 +25,18 @@ def clip(gradient: Tree, max_norm: Scalar) -> Tree:
 
 def descend(
     params: Tree, moments: Tree, gradient: Tree, step_size: Scalar, max_norm: Scalar | None = None
-) -> tuple[Tree, Tree]:
-    """One step downhill. Returns the new parameters and Adam's new state."""
+) -> tuple[Tree, Tree, Scalar]:
+    """One step downhill. Returns the new parameters, Adam's new state and the gradient's norm."""
     trees = (params, moments.mu, moments.nu, gradient)
     numbers = (moments.count, step_size, *([] if max_norm is None else [max_norm]))
-    params, mu, nu = adam_step(_step, _CONSTANTS, trees, numbers)
-    return params, optax.ScaleByAdamState(optax.safe_increment(moments.count), mu, nu)
+    params, mu, nu, length = adam_step(_step, _CONSTANTS, trees, numbers)
+    return params, optax.ScaleByAdamState(optax.safe_increment(moments.count), mu, nu), length
 
 
 def _step(
     params: Tree, mu: Tree, nu: Tree, gradient: Tree, count: Any, size: Any, max_norm: Any = None
-) -> tuple[Tree, Tree, Tree]:
+) -> tuple[Tree, Tree, Tree, Scalar]:
+    length = norm(gradient)
     gradient = gradient if max_norm is None else clip(gradient, max_norm)
     first, second, epsilon = _CONSTANTS
     mu = optax.tree.update_moment(gradient, mu, first, 1)
@@ -47,4 +48,4 @@ def _step(
         direction = mean / share[0] / (jax.numpy.sqrt(square / share[1]) + epsilon)
         return (x - size * direction).astype(x.dtype)
 
-    return jax.tree.map(move, params, mu, nu), mu, nu
+    return jax.tree.map(move, params, mu, nu), mu, nu, length

@@ -152,7 +152,7 @@ def test_adam_beside_optax(sizes, max_norm, runs):
 
     def ours(params, gradients):
         def step(carry, gradient):
-            return adam.descend(*carry, gradient, 0.1, max_norm), None
+            return adam.descend(*carry, gradient, 0.1, max_norm)[:2], None
 
         return jax.lax.scan(step, (params, adam.init(params)), gradients)[0][0]
 

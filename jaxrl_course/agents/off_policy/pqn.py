@@ -44,6 +44,7 @@ class PQN(OnlineAgent):
     recurrent: bool = setting(False, "Give the network a GRU.")
     num_envs: int = 32
     activation: str = "relu"
+    layer_norm: bool = True
     normalize_rewards: bool = True
     max_grad_norm: float | None = 10.0
 
@@ -91,7 +92,7 @@ class PQN(OnlineAgent):
         return self.num_envs * self.rollout_length
 
     def torso(self) -> nn.Module:
-        return Torso(self.hidden, self.activation, layer_norm=True, recurrent=self.recurrent)
+        return Torso(self.hidden, self.activation, self._normalizes_layers, self.recurrent)
 
     def values(self, task: Task, params: Tree, normalizer: Tree) -> Neural:
         return self.build(task, params, normalizer, outputs=task.action_space.n, gain=0.1)

@@ -8,12 +8,10 @@ import optax
 from jaxtyping import Array, Float
 
 from jaxrl_course.agents.agent import Clock, State
-from jaxrl_course.agents.checks import check_privileged
 from jaxrl_course.agents.critics import critics_of, soft_policy
 from jaxrl_course.agents.neural import loss_and_metrics
-from jaxrl_course.agents.off_policy.replay_agent import OffPolicyAgent
-from jaxrl_course.backends.random import fan_out
-from jaxrl_course.core.settings import NAMES, POSITIVE, UNIT, setting
+from jaxrl_course.agents.off_policy.actor_critic import OffPolicyActorCritic
+from jaxrl_course.core.settings import POSITIVE, UNIT, setting
 from jaxrl_course.core.types import Key, Metrics, Tree, action_mask
 from jaxrl_course.envs.task import Task, actions_of
 from jaxrl_course.policies.policy import Policy
@@ -31,7 +29,7 @@ class Batch(NamedTuple):
     next_obs: Tree
     target: Float[Array, "N"]  # for the critics
     target_q: Float[Array, "critics N"]  # the target critics' values of `action`
-    next_policy_q: Float[Array, "N"]  # the smaller target critic's value of the policy
+    next_policy_q: Float[Array, "N"]  # the smallest target critic's value of the policy
     next_entropy: Float[Array, "N"]
     target_entropy: Any  # a number, or [N] for discrete actions
 
@@ -40,14 +38,14 @@ class Outputs(NamedTuple):
     """What the networks give for a batch. Each gradient reaches only the network named."""
 
     q: Float[Array, "critics N"]  # the critics' values of the action taken
-    policy_q: Float[Array, "N"]  # the actor's worth, to the smaller critic
+    policy_q: Float[Array, "N"]  # the actor's worth, to the smallest critic
     entropy: Float[Array, "N"]  # the actor's
     policy: Float[Array, "N outputs"]  # the actor's logits, or means and log standard deviations
     log_temperature: Float[Array, ""]
     params: Tree
 
 
-class SAC(OffPolicyAgent):
+class SAC(OffPolicyActorCritic):
     """Soft actor-critic, with twin critics and a learned temperature.
 
     It replays its experience, so it needs fewer steps than PPO. Actions may be continuous or
@@ -62,17 +60,8 @@ class SAC(OffPolicyAgent):
     target_entropy: float = setting(-1.0, "For each dimension of a continuous action.")
     target_entropy_share: float = setting(0.3, "Of the largest entropy, if discrete.", UNIT)
     clip_separately: bool = setting(False, "Clip each network's gradient on its own.")
-    privileged: tuple[str, ...] = setting((), "Entries of obs that only the critic sees.", NAMES)
 
     _steady: ClassVar[bool] = True
-
-    def step(self, task: Task, state: State, key: Key, clock: Clock) -> tuple[State, Metrics]:
-        collect_key, learn_key = fan_out(key, (2,))
-        behaviour = self._behaviour(task, state, clock)
-        state, steps, metrics = self._rollout(task, state, behaviour, collect_key, 1)
-        state = self.observe(state, steps)
-        state, learned = self._store_and_learn(task, state, steps, learn_key, clock)
-        return state, metrics | learned
 
     def learn(
         self, task: Task, state: State, buffer: Replay, keys: Key, clock: Clock
@@ -151,12 +140,8 @@ class SAC(OffPolicyAgent):
         actor_key, critic_key, env_key = jax.random.split(key, 3)
         params = {
             "actor": soft_policy(self, task, None, None, self.privileged).network.init(actor_key),
-            "critics": critics_of(self, task, None, None).init(critic_key),
+            "critics": critics_of(self, task, None, None).init(critic_key, self.critics),
             "log_temperature": jnp.log(self.initial_temperature),
         }
         state = self.start(task, params, env_key, target={"critics": params["critics"]})
         return self._with_replay(task, state)
-
-    def check(self, task: Task) -> None:
-        super().check(task)
-        check_privileged(self.privileged, task)

@@ -9,14 +9,12 @@ import optax
 from jaxtyping import Array
 
 from jaxrl_course.agents.agent import Clock, State
-from jaxrl_course.agents.checks import check_privileged
 from jaxrl_course.agents.critics import critics_of
-from jaxrl_course.agents.off_policy.replay_agent import OffPolicyAgent
+from jaxrl_course.agents.off_policy.actor_critic import OffPolicyActorCritic
 from jaxrl_course.agents.update_schedule import UpdateSchedule
 from jaxrl_course.backends import random
 from jaxrl_course.backends.loops import branch
-from jaxrl_course.backends.random import fan_out
-from jaxrl_course.core.settings import COUNT, NAMES, NON_NEGATIVE, setting
+from jaxrl_course.core.settings import COUNT, NON_NEGATIVE, setting
 from jaxrl_course.core.types import Key, Metrics, Tree
 from jaxrl_course.envs.spaces import Box
 from jaxrl_course.envs.task import Task
@@ -25,7 +23,7 @@ from jaxrl_course.policies.policy import Policy
 from jaxrl_course.rollout.replay import Replay
 
 
-class TD3(OffPolicyAgent):
+class TD3(OffPolicyActorCritic):
     """Twin delayed DDPG: a deterministic actor and twin critics, for continuous actions.
 
     Noise is in half-widths of the action bounds. The preset `ddpg` has one critic, no delay and no
@@ -41,18 +39,8 @@ class TD3(OffPolicyAgent):
     target_noise: float = setting(0.2, "Standard deviation of the target's action.", NON_NEGATIVE)
     target_noise_clip: float = setting(0.5, "Largest size of that noise.", NON_NEGATIVE)
     policy_delay: int = setting(2, "Critic updates for each actor update.", COUNT)
-    critics: int = setting(2, "The target takes the smallest of this many.", COUNT)
-    privileged: tuple[str, ...] = setting((), "Entries of obs that only the critic sees.", NAMES)
 
     action_spaces: ClassVar[tuple[type, ...]] = (Box,)
-
-    def step(self, task: Task, state: State, key: Key, clock: Clock) -> tuple[State, Metrics]:
-        collect_key, learn_key = fan_out(key, (2,))
-        behaviour = self._behaviour(task, state, clock)
-        state, steps, metrics = self._rollout(task, state, behaviour, collect_key, 1)
-        state = self.observe(state, steps)
-        state, learned = self._store_and_learn(task, state, steps, learn_key, clock)
-        return state, metrics | learned
 
     def learn(
         self, task: Task, state: State, buffer: Replay, keys: Key, clock: Clock, delayed: Any = True
@@ -122,7 +110,3 @@ class TD3(OffPolicyAgent):
 
     def _update_schedule(self) -> UpdateSchedule:
         return dataclasses.replace(super()._update_schedule(), delay=self.policy_delay)
-
-    def check(self, task: Task) -> None:
-        super().check(task)
-        check_privileged(self.privileged, task)

@@ -8,7 +8,7 @@ from jaxtyping import Array, Float
 
 from jaxrl_course.agents.agent import State
 from jaxrl_course.agents.checks import check_privileged
-from jaxrl_course.agents.neural import OnlineAgent
+from jaxrl_course.agents.neural import MODULE, OnlineAgent
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.pytree import Node
 from jaxrl_course.core.settings import NAMES, NON_NEGATIVE, POSITIVE, UNIT, setting
@@ -48,7 +48,7 @@ class ActorCritic(Node):
             actor = actor.replace(head=actor.action_space.distribution(LateSquashedGaussian()))
         if shared and params is not None:
             theirs = params["actor"] | params["critic"]
-        critic = agent.build(task, theirs, normalizer, outputs=values)
+        critic = agent._build_critic(task, theirs, normalizer, outputs=values)
         return ActorCritic(actor=actor, critic=critic, shared=shared)
 
     def init(self, actor_key: Key, critic_key: Key) -> Tree:
@@ -84,7 +84,9 @@ class ActorCriticAgent(OnlineAgent):
     """An on-policy agent with an actor and a critic."""
 
     entropy_coef: float = setting(0.01, "Weight of the entropy bonus.", NON_NEGATIVE)
+    initial_std: float = setting(1.0, "Of continuous actions, whose bounds are at ±1.", POSITIVE)
     privileged: tuple[str, ...] = setting((), "Entries of obs that only the critic sees.", NAMES)
+    critic_network: Any = setting(None, "Your own module, for the critic.", MODULE, static=True)
     learning_rate: float = 3e-3
     normalize_rewards: bool = True
 
@@ -100,10 +102,12 @@ class ActorCriticAgent(OnlineAgent):
     def init(self, task: Task, key: Key) -> State:
         actor_key, critic_key, env_key = jax.random.split(key, 3)
         params = self.networks(task, None, None).init(actor_key, critic_key)
+        if "log_std" in params["actor"]:
+            params["actor"]["log_std"] += jnp.log(self.settings().get("initial_std", 1.0))
         return self.start(task, params, env_key)
 
     def validate(self) -> None:
-        for other in ("privileged", "clip_separately"):
+        for other in ("privileged", "clip_separately", "critic_network"):
             if self.settings().get("shared_torso") and getattr(self, other):
                 raise InputError(f"{other} needs separate networks, so it excludes shared_torso.")
 

@@ -202,7 +202,7 @@ class PPO(RolloutAgent):
         return state._replace(params=params, optimizer=moments), means
 
     def torso(self) -> nn.Module:
-        return Torso(self.hidden, self.activation, recurrent=self.recurrent)
+        return Torso(self.hidden, self.activation, self._normalizes_layers, self.recurrent)
 
     def networks(self, task: Task, params: Tree, normalizer: Tree) -> ActorCritic:
         """The critic gives the value, then the cost's value if limited, then auxiliary outputs."""

@@ -23,10 +23,11 @@ class Adam(Operation):
     def twin(self, *arrays: Array) -> Sequence[Array]:
         n = self.leaves
         trees = (list(arrays[i * n : (i + 1) * n]) for i in range(4))
-        return [x for tree in self.step(*trees, *arrays[4 * n :]) for x in tree]
+        *after, length = self.step(*trees, *arrays[4 * n :])
+        return [*(x for tree in after for x in tree), length]
 
     def shapes(self, *shapes: Shape) -> Sequence[Shape]:
-        return shapes[: 3 * self.leaves]
+        return [*shapes[: 3 * self.leaves], ()]
 
     def attributes(self, *shapes: Shape) -> dict[str, Any]:
         return dict(zip(("first_decay", "second_decay", "epsilon"), self.constants, strict=True))

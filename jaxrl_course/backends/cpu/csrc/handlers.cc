@@ -126,7 +126,7 @@ ffi::Error backward(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::Remainin
 }
 
 // (parameters, first moments, second moments, gradients, steps taken, step size, [largest norm])
-//   -> the first three, in the same memory.
+//   -> the first three, in the same memory, and the gradient's norm.
 ffi::Error adam(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets rets, Index lanes,
                 Index runs, Index threads, double first_decay, double second_decay,
                 double epsilon) {
@@ -138,11 +138,12 @@ ffi::Error adam(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRet
 
   for (Index run = 0; run < runs; run++) {
     float scale = 1, count = *numbers[0].of(run) + 1, step_size = *numbers[1].of(run);
+    float squares = 0;
+    for (size_t i = 0; i < leaves; i++)
+      squares += kernels.sum_of_squares(gradients[i].of(run), gradients[i].size);
+    float norm = *arrays.back().of(run) = std::sqrt(squares);
     if (args.size() > 4 * leaves + 2) {
-      float squares = 0;
-      for (size_t i = 0; i < leaves; i++)
-        squares += kernels.sum_of_squares(gradients[i].of(run), gradients[i].size);
-      scale = *numbers[2].of(run) / (std::sqrt(squares) + 1e-12f);
+      scale = *numbers[2].of(run) / (norm + 1e-12f);
       scale = scale > 1 ? 1 : scale;
     }
     AdamStep step = {scale, float(epsilon),
