@@ -13,7 +13,6 @@ from .agents.heuristics import Heuristic as Heuristic
 from .agents.model_based.mpc import MPC as MPC
 from .agents.multi_agent.ippo import IPPO as IPPO
 from .agents.multi_agent.mappo import MAPPO as MAPPO
-from .agents.neural import OnlineAgent as OnlineAgent
 from .agents.off_policy.dqn import DQN as DQN
 from .agents.off_policy.pqn import PQN as PQN
 from .agents.off_policy.sac import SAC as SAC
@@ -28,6 +27,7 @@ from .agents.on_policy.impala import IMPALA as IMPALA
 from .agents.on_policy.ppo import PPO as PPO
 from .agents.on_policy.reinforce import REINFORCE as REINFORCE
 from .agents.on_policy.trpo import TRPO as TRPO
+from .agents.online import OnlineAgent as OnlineAgent
 from .agents.tabular.bandits import UCB as UCB
 from .agents.tabular.bandits import EpsilonGreedy as EpsilonGreedy
 from .agents.tabular.bandits import GradientBandit as GradientBandit

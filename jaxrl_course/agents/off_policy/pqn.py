@@ -8,7 +8,7 @@ from jaxtyping import Array
 
 from jaxrl_course.agents.agent import Clock, State, linear_decay
 from jaxrl_course.agents.checks import check_recurrent
-from jaxrl_course.agents.neural import OnlineAgent
+from jaxrl_course.agents.online import OnlineAgent
 from jaxrl_course.backends.kernels import pick
 from jaxrl_course.core.settings import COUNT, FRACTION, POSITIVE, UNIT, setting
 from jaxrl_course.core.trees import take

@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Int
 
 from jaxrl_course.agents.agent import Clock, State
 from jaxrl_course.agents.checks import check_bounded
-from jaxrl_course.agents.neural import OnlineAgent
+from jaxrl_course.agents.online import OnlineAgent
 from jaxrl_course.agents.update_schedule import UpdateSchedule
 from jaxrl_course.backends.loops import FixedLoop, repeat
 from jaxrl_course.backends.random import fan_out, nth

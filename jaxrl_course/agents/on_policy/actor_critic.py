@@ -8,7 +8,8 @@ from jaxtyping import Array, Float
 
 from jaxrl_course.agents.agent import State
 from jaxrl_course.agents.checks import check_privileged
-from jaxrl_course.agents.neural import MODULE, OnlineAgent
+from jaxrl_course.agents.neural import MODULE
+from jaxrl_course.agents.online import OnlineAgent
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.pytree import Node
 from jaxrl_course.core.settings import NAMES, NON_NEGATIVE, POSITIVE, UNIT, setting
