@@ -56,6 +56,8 @@ class State(NamedTuple):
         surplus: With whole episodes, the steps taken beyond the iterations' quota.
         data: Training data that `init` prepares, and `step` only reads.
         next_batch: With whole episodes, where a longer run goes on in its last iteration.
+        bonus: What `init_bonus` and `update_bonus` return, for an agent with a reward bonus.
+        bonus_scaler: Running statistics of that bonus.
     """
 
     params: Tree  # what is learned
@@ -69,6 +71,8 @@ class State(NamedTuple):
     surplus: Any = None  # steps taken beyond iterations * steps_per_iteration, where they vary
     data: Tree = None  # training data that `init` prepares, and `step` only reads
     next_batch: Any = None  # of episodes, in an iteration that the end of the budget cut short
+    bonus: Tree = None  # a reward bonus's own parameters and state
+    bonus_scaler: Tree = None  # statistics of that bonus
 
 
 BULK = ("replay", "data")  # These are large and only training needs them, so a Result has neither.

@@ -1,5 +1,6 @@
 """The base of agents with a neural network: it builds networks and takes gradient steps."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -51,6 +52,7 @@ class NeuralAgent(Agent):
     )
 
     infer_images: bool = setting(True, "Scale images of bytes, and put leading channels last.")
+    flatten_images: bool = setting(False, "Read images as plain vectors, with no convolution.")
 
     supports_memory: ClassVar[bool] = False
 
@@ -120,6 +122,8 @@ class NeuralAgent(Agent):
     def _inputs(self, task: Task, for_own_network: bool = False) -> Inputs:
         """A user's own network gets an image's axes in the task's order."""
         inputs = Inputs.of(task.observation_space)
+        if self.settings().get("flatten_images"):
+            return dataclasses.replace(inputs, flattens=True)
         if not (self.infer_images and any(len(space.shape) > 2 for space in inputs.spaces)):
             return inputs
         colours = unwrapped(task)._bytes_are_colours

@@ -23,6 +23,7 @@ TASKS = {
     "Recommend-v0": "envs.recommend:Recommend",
     "TMaze-v0": "envs.demonstrations:TMaze",
     "SpeedLimit-v0": "envs.demonstrations:SpeedLimit",
+    "BitFlip-v0": "envs.bit_flip:BitFlip",
     "Warehouse-v0": "envs.warehouse:Warehouse",
     "Routing-v0": "envs.routing:Routing",
     "Tokens-v0": "envs.tokens:Tokens",
@@ -35,6 +36,24 @@ AGENTS: dict[str, tuple[str, dict[str, Any]]] = {
     "ppo": ("agents.on_policy.ppo:PPO", {}),
     "dqn": ("agents.off_policy.dqn:DQN", {}),
     "sac": ("agents.off_policy.sac:SAC", {}),
+    # SimBa (Lee et al., 2025), at a size for two cores.
+    "simba": (
+        "agents.off_policy.sac:SAC",
+        {
+            "residual": True,
+            "hidden": (64,),
+            "critic_hidden": (128,),
+            "weight_decay": 0.01,
+            "learning_rate": 1e-3,
+            "num_envs": 4,
+            "updates_per_step": 8,
+            "buffer_size": 200_000,
+            "warmup_steps": 2_000,
+            "tau": 0.02,
+            "initial_temperature": 0.01,
+            "target_entropy": -0.5,
+        },
+    ),
     "rainbow": (
         "agents.off_policy.dqn:DQN",
         {"dueling": True, "n_steps": 3, "prioritized": True, "distribution": "categorical"},

@@ -10,6 +10,7 @@ from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.other_names import advice_for
 
 _PREFIX = "setting:"
+_SIZES = {"hidden", "critic_hidden"}  # These may be written 64x64.
 
 
 def value(text: str) -> Any:
@@ -38,7 +39,7 @@ def value_of(name: str, text: str, agent: Any, task: Any) -> Any:
     if isinstance(now, str) and text != "null" and name.removeprefix("agent.") not in own:
         return text
     sized = isinstance(now, tuple | list) and re.fullmatch(r"\d+(x\d+)+", text)
-    return _sizes(text) if sized or name.removeprefix("agent.") == "hidden" else value(text)
+    return _sizes(text) if sized or name.removeprefix("agent.") in _SIZES else value(text)
 
 
 def values_of(texts: Iterable[tuple[str, str]], agent: Any, task: Any) -> dict[str, Any]:
@@ -102,8 +103,9 @@ def add_flags(parser: Parser, arguments: list[str]) -> None:
 
 def agent_settings(args: Arguments) -> dict[str, Any]:
     given = {k.removeprefix(_PREFIX): x for k, x in vars(args).items() if k.startswith(_PREFIX)}
-    if "hidden" in given:
-        given["hidden"] = [size for part in given["hidden"] for size in _sizes(part)]
+    for name in given.keys() & _SIZES:
+        sizes = [size for part in given[name] for size in _sizes(part)]
+        given[name] = None if sizes == [None] else sizes
     return given
 
 

@@ -121,6 +121,8 @@ def resume(args: Arguments) -> None:
 
 
 def _report(args: Arguments, result: Any) -> None:
+    from jaxrl_course.experiment.diagnosis import in_words
+
     seconds = result.train_seconds  # 0 if an earlier version stopped before it noted the time
     rate = len(result.returns) / seconds if seconds else math.nan
     data = {
@@ -133,6 +135,7 @@ def _report(args: Arguments, result: Any) -> None:
         "seeds_per_second": rate,
         "backend": result.backend,
         "summary": result.summary(),
+        "diagnosis": result.diagnose(),
     }
     speed = (
         f"Compiled in {result.compile_seconds:.1f} s, trained in {result.train_seconds:.1f} s on "
@@ -145,6 +148,7 @@ def _report(args: Arguments, result: Any) -> None:
     if evaluated := "best_return" in result.runs:
         data |= {"evaluations": result.evaluations, "best_returns": result.runs["best_return"]}
         lines.insert(1, f"Best policies, on new episodes: {rl.stats.iqm(data['best_returns'])}")
+    lines += filter(None, [in_words(data["diagnosis"], len(result.returns))])
     show(args, data, lambda: "\n".join(lines))
     has_returns = args.plot and (evaluated or "episode_return" in result.curves)
     save_plot(args.plot, result.plot if has_returns else lambda: rl.plotting.diagnostics(result))

@@ -17,13 +17,16 @@ ACTION_MASK = "action_mask"
 REFERENCE_LOGITS = "reference_logits"
 PLAIN_OBS = "plain_obs"  # an observation that is no dictionary, put in one with its mask
 
+# Entries of the observation of a task with goals.
+ACHIEVED_GOAL, DESIRED_GOAL = "achieved_goal", "desired_goal"
+
 # Entries of `TimeStep.info` that the engine reads.
 COST = "cost"
 UNSHAPED_REWARD = "unshaped_reward"
 FROM_POLICY = "from_policy"
 
-# The entry of `Transition.info` that a replay keeps, if an agent adds it.
-BEHAVIOUR_LOG_PROB = "behaviour_log_prob"
+# The entries of `Transition.info` that a replay keeps, if an agent adds them.
+BEHAVIOUR_LOG_PROB, STEP_IN_EPISODE = "behaviour_log_prob", "_step_in_episode"
 
 
 def features(obs: Tree) -> Tree:
@@ -93,7 +96,8 @@ class Transition(NamedTuple):
 
     def essentials(self) -> "Transition":
         """What a replay keeps."""
-        kept = {name: x for name, x in (self.info or {}).items() if name == BEHAVIOUR_LOG_PROB}
+        names = BEHAVIOUR_LOG_PROB, STEP_IN_EPISODE
+        kept = {name: x for name, x in (self.info or {}).items() if name in names}
         return self._replace(output=None, carry=None, info=kept or None)
 
     def discount(self, gamma: Scalar) -> Float[Array, "*batch"]:

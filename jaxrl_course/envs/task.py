@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, Bool, Float
 
 from jaxrl_course.core.limits import EPISODE_STEPS, PADDED_STEPS
 from jaxrl_course.core.pytree import Node
@@ -106,6 +106,34 @@ class Task(Node):
             fresh: The state that `reset` gave, which is returned by default.
         """
         return fresh
+
+    def compute_reward(self, achieved_goal: Tree, desired_goal: Tree) -> Array:
+        """Return the reward of a step that reached `achieved_goal`. Hindsight replay needs it.
+
+        Args:
+            achieved_goal: That entry of the observation after the step.
+            desired_goal: Any goal, and not only the episode's own.
+        """
+        raise NotImplementedError(f"{self.name} has no goals, and so no compute_reward.")
+
+    def compute_terminated(self, achieved_goal: Tree, desired_goal: Tree) -> Array:
+        """Return whether `achieved_goal` ends an episode that is after `desired_goal`.
+
+        Override it beside `compute_reward`, if reaching the goal terminates.
+        """
+        return jnp.array(False)
+
+    @property
+    def _computes_rewards(self) -> bool:
+        return type(self).compute_reward is not Task.compute_reward
+
+    def _goal_outcomes(
+        self, achieved: Tree, desired: Tree, needed: Bool[Array, "N"]
+    ) -> tuple[Float[Array, "N"], Bool[Array, "N"]]:
+        """Both of the above for a batch. The answers that are not `needed` may be anything."""
+        reward = jax.vmap(self.compute_reward)(achieved, desired)
+        ends = jax.vmap(self.compute_terminated)(achieved, desired)
+        return reward.astype(float).reshape(-1), ends.astype(bool).reshape(-1)
 
 
 def actions_of(task: Task) -> Space:

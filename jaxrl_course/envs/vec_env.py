@@ -1,7 +1,7 @@
 """How the engine steps many environments of one task together."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 import jax
@@ -54,6 +54,10 @@ class VecEnv:
     def call(self, function: Callable[[Task], Tree]) -> Tree:
         """`function(task)`, with whatever the task needs in order to be stepped."""
         return function(self.task)
+
+    def tidied(self, totals: Mapping[str, Any]) -> dict[str, Any]:
+        """Episodes' totals by name, as a user should see them."""
+        return dict(totals)
 
     def require_jax(self, purpose: str) -> None:
         """Raise an InputError if the task is not pure JAX, which `purpose` needs."""

@@ -309,7 +309,7 @@ def _free(tree: Tree) -> None:
 def _with_new_episodes(agent: Any, task: HostTask, saved: State, fresh: State, done: Any) -> State:
     """`saved`, with `fresh` episodes. Those that it was in count as truncated."""
     state, fresh = take((saved, fresh), 0)
-    state = state._replace(lanes=fresh.lanes)
+    state = state._replace(lanes=fresh.lanes._replace(reward_range=state.lanes.reward_range))
     if isinstance(state.extra, dict) and "carry" in state.extra:  # a recurrent critic's memory
         state = with_extra(state, carry=fresh.extra["carry"])
     if state.reward_scaler is not None:

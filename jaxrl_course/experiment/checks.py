@@ -11,8 +11,9 @@ import numpy as np
 
 from jaxrl_course.agents.agent import Agent
 from jaxrl_course.agents.neural import NeuralAgent
+from jaxrl_course.agents.off_policy.actor_critic import OffPolicyActorCritic
 from jaxrl_course.agents.optimizers import REPLACED_SETTINGS, NotPassedIn, Optimizer
-from jaxrl_course.compiled.loop import state_shapes
+from jaxrl_course.compiled.loop import begin, state_shapes
 from jaxrl_course.compiled.memory import check_count
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.envs.adapters.gymnax_task import GymnaxTask
@@ -69,13 +70,16 @@ def check_new(experiment: Experiment) -> None:
     for runs in experiment.groups:
         agent, task = experiment.variant(runs[0])
         check_default_limit(task)
-        source = getattr(getattr(agent, "network", None), "nnx_source", None)
-        if source and source.fixed and len(experiment.seeds) > 1:
-            raise InputError(
-                "Every seed would start from the weights of this one NNX module. For weights of "
-                f"their own, pass network=lambda rngs: {source}(..., rngs=rngs). If they are "
-                "pretrained, pass network=lambda rngs: module."
-            )
+        for name, module in agent._own_networks().items() if isinstance(agent, NeuralAgent) else ():
+            source = getattr(module, "nnx_source", None)
+            twins = name == "critic_network" and agent.settings().get("critics", 1) > 1
+            if source and source.fixed and (twins or len(experiment.seeds) > 1):
+                raise InputError(
+                    f"Every {'critic' if twins else 'seed'} would start from the weights of this "
+                    f"one NNX module. For weights of their own, pass {name}=lambda rngs: "
+                    f"{source}(..., rngs=rngs). If they are pretrained, pass {name}=lambda rngs: "
+                    "module."
+                )
 
 
 def check_settings_apply(experiment: Experiment) -> None:
@@ -98,7 +102,9 @@ def _check_optimizer(agent: NeuralAgent, task: Task) -> None:
     settings = agent.settings()
     if settings.get("clip_separately") and not (agent.sets_step_size and agent.max_grad_norm):
         raise InputError("clip_separately would do nothing, since no max_grad_norm applies.")
-    for name in () if agent.sets_step_size else ("learning_rate", "max_grad_norm"):
+    for name in () if agent.sets_step_size else ("learning_rate", "max_grad_norm", "weight_decay"):
+        if name == "weight_decay" and not isinstance(agent, OffPolicyActorCritic):
+            continue
         tuned = [x.get(name) for (_, id), x in PRESETS.items() if id == task.name]
         if settings[name] not in (None, agent.fields()[name].default, *tuned):
             raise InputError(
@@ -108,8 +114,6 @@ def _check_optimizer(agent: NeuralAgent, task: Task) -> None:
 
 
 def _check_agent(agent: Agent, task: Task) -> None:
-    if agent.settings().get("stagger_episodes") and not task._has_time_limit:
-        raise InputError(f"stagger_episodes needs a max_steps_in_episode, which {task.name} lacks.")
     if vec_env(task).needs_normalizer:
         normalizer = state_shapes(agent, task).normalizer
         if not normalizer or None in normalizer:
@@ -127,6 +131,9 @@ def _check_agent(agent: Agent, task: Task) -> None:
 
         with as_in_training(True):  # Dropout raises here.
             jax.eval_shape(call, jax.random.key(0))
+    if isinstance(agent, NeuralAgent) and "critic_network" in agent._own_networks():
+        with as_in_training(True):
+            jax.eval_shape(lambda key: begin(agent, task, key, 1), jax.random.key(0))
 
 
 def check_result(result: Result) -> None:

@@ -84,4 +84,4 @@ def evaluate(policy: Policy, task: Any, episodes: int = 128, seed: int = 0) -> "
     policy, task, episodes, key = checked_play(policy, task, episodes, seed)
     play = jax.jit(loop.evaluate_policy, static_argnums=3)
     totals = vec_env(task).call(lambda task: play(task, policy, key, episodes))
-    return pd.DataFrame(jax.device_get(totals))
+    return pd.DataFrame(vec_env(task).tidied(jax.device_get(totals)))

@@ -32,15 +32,16 @@ _WITH_NEW_CODE = (
 
 
 def stored_experiment(
-    folder: Folder, agent: Any, task: Any, network: Any, optimizer: Any, any_code: bool
+    folder: Folder, given: dict[str, Any], optimizer: Any, any_code: bool
 ) -> Experiment:
     """The experiment in a folder.
 
-    The four arguments after `folder` supply the user's own code, which a folder does not store.
-    With `any_code`, that code may have been edited since.
+    `given`, by the keywords of `load`, and `optimizer` are the user's own code, which a folder does
+    not store. With `any_code`, that code may have been edited since.
     """
     manifest, arrays = without_code(folder.read()) if any_code else folder.read(), {}
-    given = {"agent": agent, "task": task and registry.make(task), "network": network}
+    given = given | {"task": given["task"] and registry.make(given["task"])}
+    given["agent"] = migrations.with_former_defaults(manifest, given["agent"])
     listed = optimizer if isinstance(optimizer, list) else [optimizer]
     optimizers = [Optimizer(x) for x in listed if x is not None]
     objects = [x for x in (*given.values(), *optimizers) if x is not None]
@@ -99,6 +100,8 @@ def _in_words(changes: list[str]) -> str:
 def _not_stored(folder: Folder, manifest: Any, data: Any, given: dict[str, Any]) -> InputError:
     name = data["user_class"]
     what = "task" if f'"{name}"' in json.dumps(manifest["task"]) else "network"
+    if manifest["agent"].get("settings", {}).get("critic_network") == data:
+        what = "critic_network"
     what = "agent" if manifest["agent"] == data else what
     message = (
         f"{folder.path} was trained with your own {what}, {name}, and a folder stores no code. "

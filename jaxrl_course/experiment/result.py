@@ -16,6 +16,7 @@ from jaxrl_course.core.errors import InputError
 from jaxrl_course.envs.host.task import UTILIZATION
 from jaxrl_course.envs.task import Task
 from jaxrl_course.envs.vec_env import vec_env
+from jaxrl_course.experiment import diagnosis
 from jaxrl_course.experiment.evaluate import checked_episodes
 from jaxrl_course.experiment.snapshot import BEST, EVALUATION, LOG_MEAN, Snapshot
 from jaxrl_course.experiment.spec import Experiment
@@ -144,6 +145,17 @@ class Result:
         ).index[0]
         return dict(self._experiment.points[winner])  # pyright: ignore[reportCallIssue, reportArgumentType]
 
+    def diagnose(self) -> "pd.DataFrame":
+        """Say what went wrong in the runs that failed. It is empty if all are healthy.
+
+        Unless a run has plainly learned, its task is played with random actions, to compare.
+
+        Returns:
+            A table with a row for each sweep setting and problem: the `runs` that have it, the
+            `problem`, the `evidence` from the first of them, and `advice` on what to change.
+        """
+        return diagnosis.diagnose(self._experiment, self._snapshots)
+
     def policy(self, run: int = 0, *, best: bool = False) -> Policy:
         """Return the `Policy` that one run ended with.
 
@@ -188,6 +200,7 @@ class Result:
             given = {"key": self._key(run), "state": snapshot.acting_state(position)}
             play = functools.partial(_evaluate, agent, **given, which=loop.FINAL, episodes=episodes)
             means, lost = jax.device_get(vec_env(task).call(play)), self.diverged[run]
+            means = vec_env(task).tidied(means)
             rows.append(
                 {experiment.column(k): np.nan if lost else float(x) for k, x in means.items()}
             )

@@ -138,6 +138,7 @@ def _read_start(path: Directory, experiment: Experiment) -> Result | Policy:
         plain = {k: x for k, x in stored.items() if k in given.settings() and "{" not in str(x)}
         with contextlib.suppress(ValueError):  # Then it is no stand-in, as `load` will say.
             own[name] = given.replace(**plain) if "user_class" in manifest[name] else None
+    own["critic_network"] = getattr(experiment.agent, "critic_network", None)
     return load(path, **own, network=network, allow_changed_code=True)
 
 
@@ -149,6 +150,7 @@ def resume(
     agent: Any = None,
     task: Any = None,
     network: Any = None,
+    critic_network: Any = None,
     optimizer: Any = None,
     allow_changed_code: bool = False,
     **options: Any,
@@ -160,7 +162,8 @@ def resume(
         steps: A new total for each run. Schedules are stretched over it, so a step size that had
             fallen to 0 rises again.
         seeds: A new count in all, or the seeds to add.
-        agent: As for `load`, like `task`, `network`, `optimizer` and `allow_changed_code`.
+        agent: As for `load`, like `task`, `network`, `critic_network`, `optimizer` and
+            `allow_changed_code`.
         **options: Those of `run` that cannot change the results: `checkpoint_seconds`, `callback`,
             `progress` and `memory_limit`.
 
@@ -168,7 +171,8 @@ def resume(
         The `Result`.
     """
     folder = Folder(directory)
-    stored = stored_experiment(folder, agent, task, network, optimizer, allow_changed_code)
+    given = {"agent": agent, "task": task, "network": network, "critic_network": critic_network}
+    stored = stored_experiment(folder, given, optimizer, allow_changed_code)
     grown = stored.grown(steps, seeds)
     check_experiment(grown, is_new=False)
     if allow_changed_code:
@@ -182,6 +186,7 @@ def load(
     agent: Any = None,
     task: Any = None,
     network: Any = None,
+    critic_network: Any = None,
     optimizer: Any = None,
     allow_changed_code: bool = False,
 ) -> Result:
@@ -192,6 +197,7 @@ def load(
         agent: Your own agent, if it was trained with one.
         task: Your own task, likewise.
         network: Your own Flax module, likewise.
+        critic_network: Your own module for the critic, likewise.
         optimizer: Your own optimiser, or a list of those swept. It is needed only to resume, or to
             read the optimiser's state.
         allow_changed_code: Accept code that has been edited since. By default it is refused.
@@ -200,7 +206,8 @@ def load(
         The `Result`, as of the latest checkpoints.
     """
     folder = Folder(directory)
-    experiment = stored_experiment(folder, agent, task, network, optimizer, allow_changed_code)
+    given = {"agent": agent, "task": task, "network": network, "critic_network": critic_network}
+    experiment = stored_experiment(folder, given, optimizer, allow_changed_code)
     saved = (read_snapshot(folder, number, experiment) for number in range(len(folder.batches)))
     if not (snapshots := [snapshot for snapshot in saved if snapshot]):
         raise InputError(

@@ -14,6 +14,8 @@ from jaxrl_course.compiled import loop
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.trees import take
 from jaxrl_course.core.types import Arrays, Tree
+from jaxrl_course.envs.host.task import HostTask
+from jaxrl_course.envs.success import SUCCESS_RATE
 from jaxrl_course.experiment.spec import Experiment
 from jaxrl_course.rollout.envs import RETURN
 from jaxrl_course.rollout.stream import OUTSIDE
@@ -52,7 +54,14 @@ class Snapshot:
     replay: dict[str, Any] | None = None  # the buffers, which only training needs; None if left out
 
     def named(self, prefix: str) -> Arrays:
-        return named(prefix, self.arrays)
+        """A simulator on the host always has a success rate, which is left out while undefined."""
+        found = named(prefix, self.arrays)
+        if SUCCESS_RATE in found and isinstance(self.experiment.task, HostTask):
+            rates = [self.arrays.get(x + SUCCESS_RATE, np.nan) for x in (EVALUATION, SCORES)]
+            logged = np.any(self.arrays.get(LOG_COUNT + SUCCESS_RATE, 0))
+            if not logged and all(np.isnan(x).all() for x in rates):
+                del found[SUCCESS_RATE]
+        return found
 
     @staticmethod
     def of_runs(

@@ -202,9 +202,11 @@ def _form(policy: Policy) -> dict[str, str]:
             [bool(x.high.max() == 255) for x in inputs.spaces if inputs.is_image(x)]
         ),
         "infer_images": str(inputs.moves_channels),
+        "flatten_images": str(inputs.flattens),
         "distribution": type(policy.head).__name__,
         "network": type(torso).__name__,
     }
     if isinstance(torso, Torso):
-        form |= {name: str(getattr(torso, name)) for name in ("hidden", "activation", "recurrent")}
+        names = "hidden", "activation", "recurrent", "layer_norm", "residual"
+        form |= {name: str(getattr(torso, name)) for name in names}
     return form

@@ -28,6 +28,7 @@ class Inputs:
     applied: frozenset[str] = frozenset()  # the entries that the policy applies itself
     ignored: frozenset[str] = frozenset()  # entries that may be there, and are never read
     moves_channels: bool = False  # whether frames or channels that lead an image are put last
+    flattens: bool = False  # whether an image is read as a plain vector
 
     @staticmethod
     def of(observation_space: Tree) -> "Inputs":
@@ -101,7 +102,8 @@ class Inputs:
         return dataclasses.replace(moved, spaces=spaces)
 
     def is_image(self, space: Any) -> bool:
-        return is_image(space.shape) or (self.moves_channels and channels_lead(space.shape))
+        leads = self.moves_channels and channels_lead(space.shape)
+        return not self.flattens and (is_image(space.shape) or leads)
 
     def new_normalizer(self) -> Normalizer:
         """Vectors are normalised. Images and indices keep their own scale."""
@@ -123,7 +125,8 @@ class Inputs:
                 x = jax.lax.collapse(x, x.ndim + 2 - len(space.shape))  # frames beside channels
             if self.is_image(space) and space.high.max() == 255:
                 return x / 255.0
-            return x.astype(float) if moments is None else moments.normalize(x)
+            x = x.astype(float) if moments is None else moments.normalize(x)
+            return jax.lax.collapse(x, -len(space.shape)) if self.flattens and space.shape else x
 
         moments = normalizer or [None] * len(self.spaces)
         return self.structure.unflatten(map(one, self.spaces, self.arrays(obs), moments))

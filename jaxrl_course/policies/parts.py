@@ -102,6 +102,7 @@ def _fields(value: Any) -> dict[str, Any]:
             "applied": sorted(value.applied),
             "ignored": sorted(value.ignored),
             "moves_channels": value.moves_channels,
+            "flattens": value.flattens,
         }
     if isinstance(value, Grid):
         return {"rows": value.rows, "columns": value.columns}
@@ -136,8 +137,8 @@ def put_together(data: Any, arrays: Arrays, network: Any) -> Any:
     cls, fields = KINDS[data["kind"]], each(data["fields"])
     if cls is Inputs:
         names = {name: frozenset(fields[name]) for name in ("applied", "ignored")}
-        moves = bool(fields.get("moves_channels"))
-        return dataclasses.replace(Inputs.of(fields["spaces"]), **names, moves_channels=moves)
+        flags = {name: bool(fields.get(name)) for name in ("moves_channels", "flattens")}
+        return dataclasses.replace(Inputs.of(fields["spaces"]), **names, **flags)
     return Dictionary(fields["parts"], "action_space") if cls is Dictionary else cls(**fields)
 
 

@@ -12,6 +12,21 @@ DEFAULT_STEPS = {
     **dict.fromkeys(("mpc", "linucb"), 5_000),
 }
 
+# The size of SimBa's paper, for any task.
+LARGE_SIMBA = {
+    "steps": 500_000,
+    "hidden": (128,),
+    "critic_hidden": (512, 512),
+    "learning_rate": 1e-4,
+    "anneal_learning_rate": False,
+    "batch_size": 256,
+    "num_envs": 1,
+    "updates_per_step": 2,
+    "buffer_size": 1_000_000,
+    "warmup_steps": 5_000,
+    "tau": 0.005,
+}
+
 _SMALL = {"hidden": (32, 32)}
 _LONG_TRACE = {
     "hidden": (32, 32),
@@ -154,6 +169,7 @@ TUNED: dict[tuple[str, str], dict[str, Any]] = {
         "exploration_hold": 20,
         "warmup_steps": 4096,
     },
+    ("dqn", "BitFlip-v0"): {"steps": 100_000, "hindsight": 4},
     ("rainbow", "CartPole-v1"): {
         **_SCALED,
         "steps": 30_000,

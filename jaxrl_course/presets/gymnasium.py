@@ -2,7 +2,22 @@
 
 from typing import Any
 
+_MUJOCO_TASKS = (
+    *("Ant", "HalfCheetah", "Hopper", "Humanoid", "HumanoidStandup", "InvertedDoublePendulum"),
+    *("InvertedPendulum", "Pusher", "Reacher", "Swimmer", "Walker2d"),
+)
+_MUJOCO = {
+    "steps": 1_000_000,
+    "rollout_length": 128,
+    "epochs": 10,
+    "minibatches": 16,
+    "learning_rate": 6e-4,
+    "entropy_coef": 0.0,
+    "initial_std": 0.5,
+}
+
 TUNED: dict[tuple[str, str], dict[str, Any]] = {
+    **{("ppo", f"gymnasium/{name}-v{n}"): _MUJOCO for name in _MUJOCO_TASKS for n in (4, 5)},
     ("ppo", "gymnasium/CartPole-v1"): {"steps": 50_000},
     ("ppo", "gymnasium/LunarLander-v3"): {
         "steps": 600_000,

@@ -29,12 +29,14 @@ _ADVISED = {
 }
 COVERED = (
     "ppo for playground/, craftax/, navix/ and most of brax/; sac for Playground's control suite, "
-    "brax/hopper and brax/walker2d; a2c for jumanji/"
+    "brax/hopper and brax/walker2d; a2c for jumanji/; simba for any task"
 )
 
 
 def advised(agent: str, id: str) -> dict[str, Any] | None:
     """The settings that a task's library advises for accelerators, or None if it has none."""
+    if agent == "simba":
+        return PRESETS.get((agent, id), {}) | built_in.LARGE_SIMBA
     library, _, name = id.partition("/")
     return _ADVISED[library](agent, name) if library in _ADVISED else None
 
@@ -46,6 +48,8 @@ def _lookup(agent: str, task: Any, accelerator: bool = False) -> dict[str, Any]:
     tuned = advised(agent, name) if accelerator else PRESETS.get((agent, name), {})
     if tuned is None:
         raise InputError(f"{agent} has no accelerator preset for {name}. There are: {COVERED}.")
+    if agent == "simba" and task and isinstance(simulator := unwrapped(task), PlaygroundTask):
+        tuned = playground.for_action_repeat(tuned, simulator.action_repeat, accelerator)
     if "privileged" in fields and task and isinstance(unwrapped(task), PlaygroundTask):
         entries = task.observation_space
         if isinstance(entries, dict) and PRIVILEGED in entries:

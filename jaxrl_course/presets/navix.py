@@ -7,7 +7,9 @@ TUNED: dict[tuple[str, str], dict[str, Any]] = {
         "hidden": (64,),
         "activation": "relu",
         "shared_torso": True,
-        "steps": 400_000,
+        "layer_norm": True,
+        "gamma": 0.95,
+        "steps": 600_000,
         "num_envs": 32,
     },
 }

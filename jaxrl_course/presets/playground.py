@@ -6,27 +6,26 @@ from jaxrl_course.catalog import libraries
 from jaxrl_course.presets.brax import from_ppo_config, from_sac_config
 
 _CARTPOLE = {
-    "num_envs": 256,
-    "rollout_length": 32,
+    "steps": 1_500_000,
+    "num_envs": 64,
     "minibatches": 8,
     "learning_rate": 1e-3,
     "entropy_coef": 0.003,
-    "clip_range": 0.3,
-    "max_grad_norm": 1.0,
-    "normalize_rewards": False,
-    "reward_scale": 0.1,
-    "squash_actions": True,
 }
+# These tasks never terminate, and there SimBa's paper finds that one critic is enough.
+_SIMBA = {"steps": 100_000, "critics": 1}
 
 TUNED: dict[tuple[str, str], dict[str, Any]] = {
-    ("ppo", "playground/CartpoleBalance"): {**_CARTPOLE, "steps": 2_000_000},
-    # With twice these steps, some seeds lose what they have learned.
-    ("ppo", "playground/CartpoleSwingup"): {
-        **_CARTPOLE,
-        "steps": 2_500_000,
-        "stagger_episodes": True,
-    },
+    **{("ppo", f"playground/Cartpole{name}"): _CARTPOLE for name in ("Balance", "Swingup")},
+    **{("simba", f"playground/{name}"): _SIMBA for name in ("CheetahRun", "WalkerWalk")},
 }
+
+
+def for_action_repeat(tuned: dict[str, Any], repeat: int, accelerator: bool) -> dict[str, Any]:
+    """SimBa's budget and horizon are in steps of the simulator, however long an action is held."""
+    if accelerator or "steps" not in tuned:
+        return tuned
+    return tuned | {"steps": tuned["steps"] // repeat, "gamma": 1 - min(repeat, 10) / 100}
 
 
 def advised(agent: str, name: str) -> dict[str, Any] | None:

@@ -11,7 +11,8 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxrl_course.core.trees import cast_like, select
 from jaxrl_course.core.types import UNSHAPED_REWARD, Key, Mean, Transition, Tree, action_mask
-from jaxrl_course.envs.host.task import UTILIZATION
+from jaxrl_course.envs import success
+from jaxrl_course.envs.host.task import UTILIZATION, HostTask
 from jaxrl_course.envs.task import Task, step_shapes
 from jaxrl_course.envs.vec_env import vec_env
 from jaxrl_course.policies.policy import Policy
@@ -27,6 +28,8 @@ def metric_name(name: str) -> str:
 
 def mean_total(name: str, totals: Float[Array, "... episodes"]) -> Mean:
     """The mean over episodes. A metric that is NaN in some, such as 0 / 0, is that of the rest."""
+    if name == success.SUCCESS_RATE:  # Once any episode speaks of success, a silent one failed.
+        return Mean(jnp.maximum(totals, 0).sum(-1), (totals >= 0).any(-1) * totals.shape[-1])
     defined = ~jnp.isnan(totals) | (name == RETURN)
     return Mean(jnp.where(defined, totals, 0).sum(-1), defined.sum(-1))
 
@@ -41,6 +44,7 @@ class Envs(NamedTuple):
     totals: dict[str, Float[Array, "B"]]  # the return and the task's metrics so far
     staggered: Bool[Array, "B"] | None = None  # a first episode, which `stagger` may cut short
     latest: Any = None  # in a stream, the `summary` of each env's last whole episode, or zeros
+    reward_range: Any = None  # [B, 2]: the lowest and the highest reward so far, if it is kept
 
     def summary(self) -> dict[str, Float[Array, "B"]]:
         return {**self.totals, LENGTH: self.time.astype(float)}
@@ -50,8 +54,11 @@ def start_envs(task: Task, policy: Policy, keys: Key, once: bool = False) -> Env
     """One new episode for each of `keys`. `once` says that no other will follow it."""
     state, obs = vec_env(task).reset(keys, once)
     names = {*map(metric_name, step_shapes(task)[1].info or ())}
+    names.update([success.FROM_THE_HOST] * isinstance(task, HostTask))
     names.update(_returns(jnp.zeros((1, *task._agent_axis))))
-    names.discard(UNSHAPED_REWARD)
+    if success.is_reported(names):
+        names.add(success.SUCCESS_RATE)
+    names -= {UNSHAPED_REWARD, success.FROM_THE_HOST}
     if action_mask(obs) is not None:
         names.add(NO_VALID_ACTION)
     count = len(keys)
@@ -66,6 +73,22 @@ def _returns(reward: Float[Array, "B *agents"]) -> dict[str, Float[Array, "B"]]:
     if reward.ndim == 1:
         return {RETURN: reward}
     return {RETURN: reward.mean(1), **{f"agent_{i}_return": x for i, x in enumerate(reward.T)}}
+
+
+NO_REWARDS_YET = np.array([1, -1], np.float32) * np.finfo(np.float32).max  # an empty range
+
+
+def keep_reward_range(envs: Envs) -> Envs:
+    return envs._replace(reward_range=jnp.tile(NO_REWARDS_YET, (len(envs.time), 1)))
+
+
+def widen_reward_range(envs: Envs, reward: Float[Array, "T B *agents"]) -> Envs:
+    if envs.reward_range is None:
+        return envs
+    others = (0, *range(2, reward.ndim))
+    low = jnp.minimum(envs.reward_range[:, 0], reward.min(others))
+    high = jnp.maximum(envs.reward_range[:, 1], reward.max(others))
+    return envs._replace(reward_range=jnp.stack([low, high], 1))
 
 
 def stagger(task: Task, envs: Envs) -> Envs:
@@ -104,11 +127,13 @@ def step_envs(
     gains |= _returns(info.get(UNSHAPED_REWARD, step.reward))
     if (mask := action_mask(envs.obs)) is not None:
         gains[NO_VALID_ACTION] = policy.action_space.stuck(mask).reshape(len(time), -1).any(1)
-    totals = {name: total + gains[name] for name, total in envs.totals.items()}
+    totals = {name: total + gains.get(name, 0) for name, total in envs.totals.items()}
+    if success.is_reported(info):
+        totals[success.SUCCESS_RATE] = success.so_far(totals[success.SUCCESS_RATE], info)
     transition = Transition(
         envs.obs, action, step.reward, step.terminated, truncated, obs, output, envs.carry, info
     )
-    return Envs(state, obs, carry, time, totals, envs.staggered, envs.latest), transition
+    return envs._replace(state=state, obs=obs, carry=carry, time=time, totals=totals), transition
 
 
 def _finite(x: Array) -> Array:
@@ -128,4 +153,4 @@ def restart_envs(
     carry = select(where, policy.initial_carry(), envs.carry)
     counts = envs.time, envs.totals, envs.staggered
     time, totals, staggered = select(where, jax.tree.map(jnp.zeros_like, counts), counts)
-    return Envs(state, obs, carry, time, totals, staggered, envs.latest)
+    return Envs(state, obs, carry, time, totals, staggered, envs.latest, envs.reward_range)

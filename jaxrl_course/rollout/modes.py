@@ -76,7 +76,8 @@ def collect(
     sizes = {"num_envs": num_envs, "episodes": episodes, "rollout_length": rollout_length}
     sizes = tuple(within(name, size, EPISODES) for name, size in sizes.items())
     given = policy, typed_key(key), mode, sizes, not deterministic, record
-    return vec_env(task).call(lambda task: _collect(task, *given))
+    found = vec_env(task).call(lambda task: _collect(task, *given))
+    return found._replace(totals=vec_env(task).tidied(found.totals))
 
 
 @jax.jit(static_argnums=(3, 4, 5, 6))

@@ -107,21 +107,23 @@ class Replay(NamedTuple):
         """
         window = spread(index)[None]
         if n_steps > 1:
-            window = (window + jnp.arange(n_steps)[:, None] * self.num_envs) % (
-                self.rows * self.num_envs
-            )
-        steps = self.unpack(
-            [x.at[window].get(mode="promise_in_bounds") for x in self.storage.arrays]
-        )
-        newest = window // self.num_envs == self.iteration % self.rows
+            window = self.later(window, jnp.arange(n_steps)[:, None])
+        steps, newest = self.at(window), window // self.num_envs == self.iteration % self.rows
         return steps, steps.done | newest
 
-    def read(self, index: Int[Array, "N"], gamma: Scalar, n_steps: int = 1) -> Batch:
-        """The window at each `index`, folded into one step."""
-        steps, stop = self.window(index, n_steps)
-        reward, discount, last = n_step(steps.reward, steps.discount(gamma), stop)
-        next_obs = take(steps.next_obs, 0 if n_steps == 1 else (last, jnp.arange(len(index))))
-        return Batch(take(steps.obs, 0), steps.action[0], reward, discount, next_obs)
+    def later(self, index: Int[Array, "*batch"], rows: Any) -> Int[Array, "*batch"]:
+        """Where the same envs' steps are, some `rows` further round the ring."""
+        return (index + rows * self.num_envs) % (self.rows * self.num_envs)
+
+    def at(self, index: Int[Array, "*batch"]) -> Transition:
+        return self.unpack([x.at[index].get(mode="promise_in_bounds") for x in self.storage.arrays])
+
+
+def fold(steps: Transition, stop: Bool[Array, "n N"], gamma: Scalar) -> Batch:
+    """Each of `Replay.window`'s windows as one step."""
+    reward, discount, last = n_step(steps.reward, steps.discount(gamma), stop)
+    next_obs = take(steps.next_obs, 0 if len(stop) == 1 else (last, jnp.arange(len(last))))
+    return Batch(take(steps.obs, 0), steps.action[0], reward, discount, next_obs)
 
 
 def draw_prioritized(

@@ -98,7 +98,7 @@ def fill(capacity, envs, rows, done=lambda number: number < 0):
 )
 def test_replay_wraps_and_never_draws_an_unwritten_row(capacity, rows, held):
     buffer = fill(capacity, 4, rows)
-    assert set(buffer.read(buffer.draw_uniform(KEY, 500), 1.0).obs.tolist()) == set(held)
+    assert set(buffer.at(buffer.draw_uniform(KEY, 500)).obs.tolist()) == set(held)
 
 
 def test_a_rounded_capacity_says_so():
@@ -108,7 +108,7 @@ def test_a_rounded_capacity_says_so():
 
 def test_windows_cross_no_cursor_env_or_episode_end():
     buffer = fill(15, 3, 8, done=lambda k: k % 5 == 0)
-    batch = buffer.read(jnp.arange(15), 0.5, 3)
+    batch = replay.fold(*buffer.window(jnp.arange(15), 3), 0.5)
     assert sorted(batch.obs.tolist()) == list(range(10, 25))
     for first, reward, discount, following in zip(
         batch.obs.tolist(), batch.reward, batch.discount, batch.next_obs, strict=True

@@ -33,7 +33,7 @@ class OffPolicyActorCritic(OffPolicyAgent):
     def step(self, task: Task, state: State, key: Key, clock: Clock) -> tuple[State, Metrics]:
         collect_key, learn_key = fan_out(key, (2,))
         behaviour = self._behaviour(task, state, clock)
-        state, steps, metrics = self._rollout(task, state, behaviour, collect_key, 1)
+        state, steps, metrics = self._rollout(task, state, behaviour, collect_key, 1, clock)
         state = self.observe(state, steps)
         state, learned = self._store_and_learn(task, state, steps, learn_key, clock)
         return state, metrics | learned

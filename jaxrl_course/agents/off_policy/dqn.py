@@ -101,7 +101,7 @@ class DQN(OffPolicyAgent):
             self.epsilon_start, self.epsilon_end, self.exploration_fraction, clock
         )
         state, explorer = self.explorer(task, state, epsilon, noise_key, clock)
-        state, steps, metrics = self._rollout(task, state, explorer, collect_key, 1)
+        state, steps, metrics = self._rollout(task, state, explorer, collect_key, 1, clock)
         state, steps = self.observe(state, steps), self._to_store(explorer, steps)
         state, learned = self._store_and_learn(task, state, steps, learn_key, clock)
         return self.move_target(state), metrics | learned | {"epsilon": epsilon}
@@ -128,7 +128,10 @@ class DQN(OffPolicyAgent):
             index, weight = replay.draw_prioritized(
                 priorities, keys[0], self.batch_size, correction
             )
-        batch = self.prepare(task, state, self._read(state, buffer, index), weight)
+        steps = self._read(task, state, buffer, index, keys[1], weight)
+        if priorities is not None and len(steps.reward) != len(index):
+            raise InputError("With prioritized, replay_batch may not change the batch's size.")
+        batch = self.prepare(task, state, steps, steps.weight)
         if self.retrace_lambda is not None:
             batch = batch._replace(target=retrace.target(self, task, state, buffer, index))
 
@@ -139,12 +142,11 @@ class DQN(OffPolicyAgent):
             outputs = Outputs(network.mean(atoms), q, atoms, params)
             returned = self.loss(outputs, batch)
             total, metrics = loss_and_metrics(returned, ("epsilon",))
-            metrics.pop("priority", None)
-            return total, (returned[1].get("priority", batch.target - outputs.value), metrics)
+            error = returned[1].get("priority", batch.target - outputs.value)
+            return total, metrics | {"priority": error}
 
-        params, moments, (error, metrics) = self.descend(
-            objective, state.params, state.optimizer, clock
-        )
+        params, moments, metrics = self.descend(objective, state.params, state.optimizer, clock)
+        error = metrics.pop("priority")
         if priorities is not None:
             priorities = replay.reprioritize(priorities, index, error, self.priority_exponent)
         storage = state.replay._replace(priorities=priorities)

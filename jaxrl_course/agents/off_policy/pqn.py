@@ -47,7 +47,9 @@ class PQN(OnlineAgent):
     layer_norm: bool = True
     normalize_rewards: bool = True
     max_grad_norm: float | None = 10.0
+    stagger_episodes: bool = True
 
+    _adds_bonus: ClassVar[bool] = True
     action_spaces: ClassVar[tuple[type, ...]] = (Discrete,)
     supports_memory: ClassVar[bool] = True
     _steady: ClassVar[bool] = True
@@ -58,10 +60,12 @@ class PQN(OnlineAgent):
             self.epsilon_start, self.epsilon_end, self.exploration_fraction, clock
         )
         policy = self.policy(task, state).replace(head=EpsilonGreedy(epsilon=epsilon))
-        state, steps, metrics = self._rollout(task, state, policy, rollout_key, self.rollout_length)
+        state, steps, metrics = self._rollout(
+            task, state, policy, rollout_key, self.rollout_length, clock
+        )
         next_q = policy.network.before_and_after(steps, take(steps.carry, 0), steps.output)[1]
         next_value = masked(next_q, steps.next_obs).max(-1)
-        reward, discount = self.scaled(state, steps.reward), steps.discount(self.gamma)
+        reward, discount = self._rewards(task, state, steps), steps.discount(self.gamma)
         target = lambda_returns(reward, discount, steps.done, next_value, self.trace_lambda)
 
         def update(carry: Tree, sample: Tree) -> tuple[Tree, Metrics]:

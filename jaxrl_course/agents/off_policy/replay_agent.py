@@ -2,7 +2,7 @@
 
 import warnings
 from fractions import Fraction
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -17,14 +17,16 @@ from jaxrl_course.backends.random import fan_out, nth
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.settings import FRACTION, NON_NEGATIVE, POSITIVE, Rule, setting
 from jaxrl_course.core.trees import cast_like, take
-from jaxrl_course.core.types import Key, Mean, Metrics, Transition, Tree
+from jaxrl_course.core.types import STEP_IN_EPISODE, Key, Mean, Metrics, Transition, Tree
 from jaxrl_course.envs.task import Task
 from jaxrl_course.ops.exploration import WarmUp
 from jaxrl_course.policies.policy import Policy
+from jaxrl_course.rollout import hindsight
 from jaxrl_course.rollout.envs import step_envs
-from jaxrl_course.rollout.replay import Batch, Replay, allocate
+from jaxrl_course.rollout.replay import Batch, Replay, allocate, fold
 
 _LONGEST_CYCLE = 10_000  # steps
+_GOALS = Rule(lambda n: 0 <= n <= 1000, "between 0 and 1,000")
 _RATE = Rule(lambda x: 1 / _LONGEST_CYCLE <= x < 2**31, "at least 0.0001, and below 2**31")
 
 
@@ -159,8 +161,70 @@ class OffPolicyAgent(ReplayAgent):
 
     n_steps: int = setting(1, "Rewards summed before bootstrapping.", POSITIVE)
     tau: float = setting(0.01, "Share of the online network mixed into the target.", FRACTION)
+    hindsight: int = setting(0, "Relabelled goals for each real one; 4 is usual.", _GOALS)
 
-    def _read(self, state: State, buffer: Replay, index: Int[Array, "N"]) -> Batch:
-        """The stored steps at `index`, folded over `n_steps`, with their rewards scaled."""
-        batch = buffer.read(index, self.gamma, self.n_steps)
-        return batch._replace(reward=self.scaled(state, batch.reward))
+    _adds_bonus: ClassVar[bool] = True
+
+    def replay_batch(self, task: Task, state: State, batch: Batch, key: Key) -> Batch:
+        """Override it to change each batch that replay returns, before any target is computed.
+
+        Args:
+            task: The task that is trained on.
+            state: The run's state.
+            batch: Has `obs`, `action`, `reward`, `discount`, `next_obs` and `weight`. Rewards are
+                scaled, and summed over `n_steps`.
+            key: For any random numbers.
+
+        Returns:
+            The batch to learn from, such as `batch._replace(obs=...)` gives.
+        """
+        return batch
+
+    def _read(
+        self, task: Task, state: State, buffer: Replay, index: Array, key: Key, weight: Any = 1.0
+    ) -> Batch:
+        """The stored steps at `index`, folded over `n_steps`, as the critics should learn them."""
+        goal_key, own_key = fan_out(key, (2,))
+        steps, stop = buffer.window(index, self.n_steps)
+        if self._hindsight:
+            steps = hindsight.relabel(task, buffer, index, steps, goal_key, self._hindsight)
+            stop |= steps.done
+        steps = steps._replace(reward=self._rewards(task, state, steps))
+        batch = fold(steps, stop, self.gamma)._replace(weight=weight)
+        if not isinstance(batch := self.replay_batch(task, state, batch, own_key), Batch):
+            raise InputError("replay_batch must return a batch, such as batch._replace(obs=...).")
+        return batch
+
+    def _draw(self, task: Task, state: State, buffer: Replay, key: Key) -> Batch:
+        """A batch of steps that are all equally likely."""
+        read_key = jax.random.fold_in(key, 1)
+        return self._read(task, state, buffer, buffer.draw_uniform(key, self.batch_size), read_key)
+
+    @property
+    def _hindsight(self) -> int:
+        return self.settings().get("hindsight", 0)
+
+    def _rollout(
+        self, task: Task, state: State, policy: Policy, key: Key, length: int, clock: Clock
+    ) -> tuple[State, Transition, Metrics]:
+        after, steps, metrics = super()._rollout(task, state, policy, key, length, clock)
+        return after, self._numbered(steps, state.lanes.time[None]), metrics
+
+    def _example_step(self, task: Task, state: State) -> Transition:
+        return jax.eval_shape(self._numbered, super()._example_step(task, state), state.lanes.time)
+
+    def _numbered(self, steps: Transition, time: Int[Array, "*batch"]) -> Transition:
+        """Hindsight finds the rest of a step's episode by the step's number in it."""
+        if not self._hindsight:
+            return steps
+        return steps._replace(info=steps.info | {STEP_IN_EPISODE: time})
+
+    def observe(self, state: State, steps: Transition) -> State:
+        if self._hindsight:
+            steps = steps._replace(obs=hindsight.with_achieved_goals(steps.obs))
+        return super().observe(state, steps)
+
+    def check(self, task: Task) -> None:
+        super().check(task)
+        if self._hindsight:
+            hindsight.check(task)

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from jaxrl_course.agents.agent import State
+from jaxrl_course.agents.off_policy.replay_agent import OffPolicyAgent
 from jaxrl_course.backends.kernels import pick
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.types import BEHAVIOUR_LOG_PROB, Tree, zero_at_dead_ends
@@ -31,7 +32,7 @@ def target(
     q, chances = values_and_chances(steps.obs)
     next_q, next_chances = values_and_chances(steps.next_obs)
     return returns.retrace(
-        agent.scaled(state, steps.reward),
+        agent._rewards(task, state, steps),
         steps.discount(agent.gamma),
         stop,
         q=pick(q, steps.action),
@@ -46,6 +47,11 @@ def validate(agent: Any) -> None:
         raise InputError("retrace_lambda needs n_steps of 2 or more: it is the trace's length.")
     if agent.distribution is not None:
         raise InputError("retrace_lambda corrects the mean return, so it excludes distribution.")
+    if agent._hindsight or type(agent).replay_batch is not OffPolicyAgent.replay_batch:
+        raise InputError(
+            "retrace_lambda needs the steps as they were taken, so it excludes hindsight and "
+            "replay_batch."
+        )
     if agent.exploration_hold > 1:
         raise InputError(
             "retrace_lambda needs each action to be drawn afresh, so it excludes exploration_hold."

@@ -32,6 +32,7 @@ class Batch(NamedTuple):
     next_policy_q: Float[Array, "N"]  # the smallest target critic's value of the policy
     next_entropy: Float[Array, "N"]
     target_entropy: Any  # a number, or [N] for discrete actions
+    weight: Any = 1.0  # of each step in the critics' loss: a number, or [N]
 
 
 class Outputs(NamedTuple):
@@ -67,7 +68,7 @@ class SAC(OffPolicyActorCritic):
         self, task: Task, state: State, buffer: Replay, keys: Key, clock: Clock
     ) -> tuple[State, Metrics]:
         """Draw a batch, take one step on all three losses, and move the target critics."""
-        steps = self._read(state, buffer, buffer.draw_uniform(keys[0], self.batch_size))
+        steps = self._draw(task, state, buffer, keys[0])
         next_key, actor_key = jax.random.split(keys[1])
         batch = self.prepare(task, state, steps, next_key)
         critics = critics_of(self, task, state.params["critics"], state.normalizer)
@@ -101,6 +102,7 @@ class SAC(OffPolicyActorCritic):
             next_policy_q=next_q,
             next_entropy=next_entropy,
             target_entropy=self.wanted_entropy(task, steps.obs),
+            weight=steps.weight,
         )
 
     def loss(self, outputs: Outputs, batch: Batch) -> tuple[Array, Metrics]:
@@ -115,7 +117,7 @@ class SAC(OffPolicyActorCritic):
             The number to minimise, and a dictionary of metrics.
         """
         temperature = jax.lax.stop_gradient(jnp.exp(outputs.log_temperature))
-        value_loss = 0.5 * ((outputs.q - batch.target) ** 2).mean()
+        value_loss = 0.5 * (batch.weight * (outputs.q - batch.target) ** 2).mean()
         policy_loss = -(outputs.policy_q + temperature * outputs.entropy).mean()
         excess = jax.lax.stop_gradient(outputs.entropy - batch.target_entropy).mean()
         return value_loss + policy_loss + outputs.log_temperature * excess, {

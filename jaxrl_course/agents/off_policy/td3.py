@@ -46,7 +46,7 @@ class TD3(OffPolicyActorCritic):
         self, task: Task, state: State, buffer: Replay, keys: Key, clock: Clock, delayed: Any = True
     ) -> tuple[State, Metrics]:
         """Draw a batch and fit the critics. If the `delayed` part is due, move the rest too."""
-        batch = self._read(state, buffer, buffer.draw_uniform(keys[0], self.batch_size))
+        batch = self._draw(task, state, buffer, keys[0])
 
         def act(params: Tree, obs: Tree) -> Array:
             actor = self.actor(task, params, state.normalizer)
@@ -63,7 +63,7 @@ class TD3(OffPolicyActorCritic):
 
         def critic_loss(critics: list[Tree]) -> tuple[Array, Metrics]:
             values = q(critics, batch.obs, batch.action)
-            total = 0.5 * ((values - target) ** 2).mean()
+            total = 0.5 * (batch.weight * (values - target) ** 2).mean()
             return total, {"value_loss": total, "q_value": values.mean()}
 
         critics, critic_moments, metrics = self.descend(

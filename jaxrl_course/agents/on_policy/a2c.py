@@ -31,8 +31,10 @@ class A2C(RolloutAgent):
 
     def step(self, task: Task, state: State, key: Key, clock: Clock) -> tuple[State, Metrics]:
         before = self.networks(task, state.params, state.normalizer)
-        state, steps, metrics = self._rollout(task, state, before.actor, key, self.rollout_length)
-        reward, discount = self.scaled(state, steps.reward), steps.discount(self.gamma)
+        state, steps, metrics = self._rollout(
+            task, state, before.actor, key, self.rollout_length, clock
+        )
+        reward, discount = self._rewards(task, state, steps), steps.discount(self.gamma)
         next_value, head = before.value(steps.next_obs), before.actor.head
 
         def loss(params: Tree) -> tuple[Array, Metrics]:

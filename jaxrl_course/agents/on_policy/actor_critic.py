@@ -123,6 +123,9 @@ class RolloutAgent(ActorCriticAgent):
     rollout_length: int = setting(64, "Steps in each environment for one iteration.", POSITIVE)
     trace_lambda: float = setting(0.95, "0 bootstraps after one step; 1 sums the rollout.", UNIT)
     max_grad_norm: float | None = 0.5
+    stagger_episodes: bool = True
+
+    _adds_bonus: ClassVar[bool] = True
 
     def steps_per_iteration(self, task: Task) -> int:
         return self.num_envs * self.rollout_length

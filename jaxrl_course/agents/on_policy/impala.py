@@ -42,7 +42,9 @@ class IMPALA(RolloutAgent):
 
     def step(self, task: Task, state: State, key: Key, clock: Clock) -> tuple[State, Metrics]:
         state, behaviour = self.stale_policy(task, state, clock)
-        state, steps, metrics = self._rollout(task, state, behaviour, key, self.rollout_length)
+        state, steps, metrics = self._rollout(
+            task, state, behaviour, key, self.rollout_length, clock
+        )
         state, learned = self.learn(task, state, steps, clock)
         return self.observe(state, steps), metrics | learned
 
@@ -59,7 +61,7 @@ class IMPALA(RolloutAgent):
         self, task: Task, state: State, steps: Transition, clock: Clock
     ) -> tuple[State, Metrics]:
         before = self.networks(task, state.params, state.normalizer)
-        reward, discount = self.scaled(state, steps.reward), steps.discount(self.gamma)
+        reward, discount = self._rewards(task, state, steps), steps.discount(self.gamma)
         next_value, head = before.value(steps.next_obs), before.actor.head
         behaviour_log_prob = head.log_prob(steps.output, steps.action)
 

@@ -92,7 +92,9 @@ class PPO(RolloutAgent):
     def step(self, task: Task, state: State, key: Key, clock: Clock) -> tuple[State, Metrics]:
         rollout_key, shuffle_key = jax.random.split(key)
         policy = self.policy(task, state)
-        state, steps, metrics = self._rollout(task, state, policy, rollout_key, self.rollout_length)
+        state, steps, metrics = self._rollout(
+            task, state, policy, rollout_key, self.rollout_length, clock
+        )
         state, batch, metrics = self.prepare(task, state, steps, metrics)
         state, learned = self.learn(task, state, batch, shuffle_key, clock)
         return self.observe(state, steps), metrics | learned
@@ -105,9 +107,10 @@ class PPO(RolloutAgent):
         values, next_values, next_carry = networks.critic.before_and_after(steps, carry)
         value, next_value = values[..., 0], next_values[..., 0]
 
-        reward = self.scaled(state, steps.reward)
+        reward = self._rewards(task, state, steps)
         if self.kl_coef is not None:
             state, reward, metrics = kl_penalty.penalize(self, task, state, steps, metrics)
+            reward = self._with_bonus(task, state, steps, reward)
         discount = steps.discount(self.gamma)
         advantage = gae(reward, discount, steps.done, value, next_value, self.trace_lambda)
 

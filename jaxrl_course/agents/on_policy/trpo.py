@@ -39,12 +39,12 @@ class TRPO(RolloutAgent):
         rollout_key, shuffle_key = jax.random.split(key)
         networks = self.networks(task, state.params, state.normalizer)
         state, steps, metrics = self._rollout(
-            task, state, networks.actor, rollout_key, self.rollout_length
+            task, state, networks.actor, rollout_key, self.rollout_length, clock
         )
 
         value, next_value, _ = networks.critic.before_and_after(steps, ())
         value, next_value = value[..., 0], next_value[..., 0]
-        reward, discount = self.scaled(state, steps.reward), steps.discount(self.gamma)
+        reward, discount = self._rewards(task, state, steps), steps.discount(self.gamma)
         advantage = gae(reward, discount, steps.done, value, next_value, self.trace_lambda)
         metrics["explained_variance"] = explained_variance(value, value + advantage)
 

@@ -89,6 +89,7 @@ class GymnasiumTask(HostTask, LibraryTask):
                 dtypes=tuple(jax.tree.leaves(_dtypes(built.observation_space))),
                 known_as=f"gymnasium/{made.id}" if made else type(built.unwrapped).__name__,
                 layers=json.dumps([_arguments(layer) for layer in layers]),
+                has_goals=built.has_wrapper_attr("compute_reward"),
                 can_be_masked=_can_be_masked(built),
                 shows_a_mask=_can_be_masked(built) and _shows_a_mask(built),
             )

@@ -79,10 +79,11 @@ class Simulator:
             self.earnings = layer.env = _Earnings(layer.env)
 
     def reset(self, seed: int | None) -> list[np.ndarray]:
+        self.succeeded = -1.0  # until the episode's `info` says either way
         return self._observe(False, *self.env.reset(seed=seed))
 
     def step(self, action: Any) -> tuple[list[np.ndarray], list[float]]:
-        """Its numbers are terminated, truncated, the reward, the reported one, and the metrics."""
+        """Its numbers are terminated, truncated, two rewards, success so far, and the metrics."""
         before, earned = self.obs, self.earnings.earned if self.earnings else 0.0
         obs, reward, terminated, truncated, info = self.env.step(_action(self.actions, action))
         self._observe(terminated, obs, info)
@@ -92,7 +93,19 @@ class Simulator:
         reward = _number("the reward", reward)
         own = self.earnings.earned - earned if self.earnings else reward
         measures = [_number(f"info[{k!r}]", info.get(k)) for k in self.options.measures]
-        return self.obs, [bool(terminated), bool(truncated), reward, own, *measures]
+        if "is_success" in info:
+            self.succeeded = float(np.all(info["is_success"]))
+        elif "success" in info:
+            self.succeeded = max(self.succeeded, float(np.all(info["success"])))
+        return self.obs, [bool(terminated), bool(truncated), reward, own, self.succeeded, *measures]
+
+    def goal_outcome(self, achieved: Any, desired: Any) -> tuple[float, bool]:
+        """The reward and the termination, by the methods of Gymnasium-Robotics' `GoalEnv`."""
+        method, given = self.env.get_wrapper_attr, (achieved, desired, {})
+        ends = self.env.has_wrapper_attr("compute_terminated") and method("compute_terminated")
+        return _number("compute_reward", method("compute_reward")(*given)), bool(
+            ends and ends(*given)
+        )
 
     def _observe(self, terminated: bool, obs: Any, info: Any) -> list[np.ndarray]:
         space = self.observations  # The usual case comes first, since every step pays for it.

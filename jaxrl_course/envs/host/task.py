@@ -1,20 +1,29 @@
 """A task whose simulators are on the host. One call there resets or steps all of its envs."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxrl_course.backends.host_call import call_host
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.limits import WORKERS, within
 from jaxrl_course.core.settings import NAMES, NON_NEGATIVE, setting
 from jaxrl_course.core.trees import take
-from jaxrl_course.core.types import ACTION_MASK, UNSHAPED_REWARD, Key, TimeStep, Tree, with_applied
+from jaxrl_course.core.types import (
+    ACHIEVED_GOAL,
+    ACTION_MASK,
+    UNSHAPED_REWARD,
+    Key,
+    TimeStep,
+    Tree,
+    with_applied,
+)
+from jaxrl_course.envs import success
 from jaxrl_course.envs.host.session import BY_HAND, Recipe, Session
 from jaxrl_course.envs.task import NEVER_ENDS, Task, actions_of, settled
 from jaxrl_course.envs.vec_env import VecEnv
@@ -63,6 +72,9 @@ class HostVecEnv(VecEnv):
             session.check()
         return results
 
+    def tidied(self, totals: Mapping[str, Any]) -> dict[str, Any]:
+        return success.tidied(totals)
+
     def require_jax(self, purpose: str) -> None:
         raise InputError(f"{self.task.name} runs on the host, so it cannot {purpose}")
 
@@ -76,6 +88,7 @@ class HostTask(Task):
     can_be_masked: bool = False  # by a mask that comes apart from its observation
     shows_a_mask: bool = False  # of that kind
     normalized: bool = False  # by a wrapper, whose work the agent takes over
+    has_goals: bool = False  # and so a compute_reward
     session: Any = BY_HAND
 
     _vec_env_class: ClassVar[Any] = HostVecEnv
@@ -112,12 +125,15 @@ class HostTask(Task):
         vars(task)["session"] = session.number
         return task
 
-    def reset_envs(self, keys: Key, once: bool = False) -> tuple[HostState, Tree]:
-        """With `once`, each environment rests after its episode."""
+    def _recipe(self, num_envs: int, once: bool) -> Recipe:
         ignored = not (self.use_action_mask and self.can_be_masked)
         mask_size = None if ignored else actions_of(self).outputs * self.masked
         options = self.measures, mask_size, self.normalized, self.max_steps_in_episode
-        recipe, workers = Recipe(self.make, len(keys), once, options), self.workers
+        return Recipe(self.make, num_envs, once, options)
+
+    def reset_envs(self, keys: Key, once: bool = False) -> tuple[HostState, Tree]:
+        """With `once`, each environment rests after its episode."""
+        recipe, workers = self._recipe(len(keys), once), self.workers
 
         def begin(session: Session, keys: np.ndarray) -> Tree:
             return np.zeros(len(keys)), session.begin(recipe, workers, keys)
@@ -131,8 +147,8 @@ class HostTask(Task):
         self, state: HostState, action: Tree, at_limit: Bool[Array, "B"]
     ) -> tuple[HostState, TimeStep]:
         """An env whose episode ends, or that is `at_limit`, begins its next in the same call."""
-        names = UNSHAPED_REWARD, *self.measures, *((BUSY, CAPACITY) if self.workers else ())
         timed, limited = bool(self.workers), self._has_time_limit
+        names = UNSHAPED_REWARD, success.FROM_THE_HOST, *self.measures, *(BUSY, CAPACITY) * timed
 
         def step(session: Session, turn: np.ndarray, action: Tree, at_limit: np.ndarray) -> Tree:
             each = [take(action, i) for i in range(len(turn))] if type(action) is dict else action
@@ -152,6 +168,42 @@ class HostTask(Task):
         ends, info = (goes_on == 0, truncated != 0), dict(zip(names, info, strict=True))
         seen = TimeStep(self._observation(obs), reward, *ends, info)
         return HostState(turn, self._observation(following)), seen
+
+    @property
+    def _computes_rewards(self) -> bool:
+        return self.has_goals
+
+    def _goal_outcomes(
+        self, achieved: Array, desired: Array, needed: Bool[Array, "N"]
+    ) -> tuple[Float[Array, "N"], Bool[Array, "N"]]:
+        recipe = self._recipe(1, False)
+
+        def ask(session: Session, needed: np.ndarray, *goals: np.ndarray) -> np.ndarray:
+            if session.envs is None:  # A user is asking, outside any run.
+                session.begin(recipe, 0, np.zeros((1, 2), int))
+            numbers = np.zeros((len(needed), 2))
+            numbers[needed] = session.envs.goal_outcomes(*(x[needed] for x in goals))
+            return numbers
+
+        row = jax.ShapeDtypeStruct((2,), jnp.float32)
+        reward, ends = self._call(ask, row, needed, achieved, desired).T
+        return reward, ends != 0
+
+    def compute_reward(self, achieved_goal: Tree, desired_goal: Tree) -> Array:
+        return self._ask_about(achieved_goal, desired_goal)[0]
+
+    def compute_terminated(self, achieved_goal: Tree, desired_goal: Tree) -> Array:
+        return self._ask_about(achieved_goal, desired_goal)[1]
+
+    def _ask_about(self, achieved: Tree, desired: Tree) -> list[Array]:
+        """`_goal_outcomes` for one pair of goals, or for a batch of any shape."""
+        if not self.has_goals:
+            super().compute_reward(achieved, desired)
+        shape = self.obs_shapes[ACHIEVED_GOAL].shape
+        goals = jnp.broadcast_arrays(jnp.asarray(achieved), jnp.asarray(desired))
+        flat = [x.reshape(-1, *shape) for x in goals]
+        answers = self._goal_outcomes(flat[0], flat[1], jnp.ones(len(flat[0]), bool))
+        return [x.reshape(goals[0].shape[: goals[0].ndim - len(shape)]) for x in answers]
 
     def _call(self, work: Callable[..., Tree], shapes: Tree, *arguments: Tree) -> Tree:
         """`work(session, *arguments)` on the host. `shapes` are those of one env's results."""

@@ -32,7 +32,7 @@ class Share:
         with contextlib.ExitStack() as closing:
             self.envs = [simulator.Simulator(make, chosen, closing) for _ in range(num_envs)]
             self.close = closing.pop_all().close
-        self.idle = [0.0] * (4 + len(chosen.measures))
+        self.idle = [0.0] * (5 + len(chosen.measures))
 
     def reset(self, seeds: np.ndarray) -> list[np.ndarray]:
         self.resting = np.zeros(len(self.envs), bool)
@@ -48,6 +48,11 @@ class Share:
             each.append((obs, env.reset(None) if done and not self.once else obs, numbers))
         obs, following, numbers = zip(*each, strict=True)
         return _stacked(obs), _stacked(following), np.array(numbers, float)
+
+    def goal_outcomes(self, achieved: np.ndarray, desired: np.ndarray) -> np.ndarray:
+        """A row of the reward and the termination, for each pair of goals."""
+        each = [self.envs[0].goal_outcome(*pair) for pair in zip(achieved, desired, strict=True)]
+        return np.array(each, float).reshape(-1, 2)
 
     def render(self) -> Any:
         env = self.envs[0].env

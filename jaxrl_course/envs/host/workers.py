@@ -55,6 +55,10 @@ class Workers:
     def step(self, actions: Sequence[Tree], at_limit: np.ndarray) -> Tree:
         return self._over_envs("step", actions, at_limit)
 
+    def goal_outcomes(self, achieved: np.ndarray, desired: np.ndarray) -> np.ndarray:
+        parts = (np.array_split(x, len(self.processes)) for x in (achieved, desired))
+        return np.concatenate(self._ask("goal_outcomes", list(zip(*parts, strict=True))))
+
     def _over_envs(self, method: str, *arguments: Any) -> Tree:
         parts = self._ask(method, [[x[i[0] : i[-1] + 1] for x in arguments] for i in self.shares])
         return jax.tree.map(lambda *x: np.concatenate(x), *parts)
