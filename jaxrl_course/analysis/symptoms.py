@@ -180,11 +180,12 @@ def _useless_critic(run: Record) -> Iterator[Finding]:
     explained = run.curve("explained_variance")
     if len(explained) < 10 or not late(run.curve("episode_length")) > 2:
         return
-    if (best := np.quantile(explained, 0.9)) < 0.1:
+    best = np.quantile(explained, 0.9 if run.gained_little else 1.0)
+    if best < 0.1:
         yield Finding(
             "critic explains nothing",
-            f"The explained variance stayed under {max(best, 0.01):.2g} for nine tenths of the run, "
-            "where 1 is a perfect critic.",
+            f"The explained variance stayed under {max(best, 0.01):.2g} for nine tenths of the run or "
+            "more, where 1 is a perfect critic.",
             run.try_(
                 normalize_rewards="Keep normalize_rewards and normalize_observations on.",
                 value_coef="Raise value_coef.",

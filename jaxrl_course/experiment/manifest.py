@@ -41,7 +41,7 @@ def stored_experiment(
     """
     manifest, arrays = without_code(folder.read()) if any_code else folder.read(), {}
     given = given | {"task": given["task"] and registry.make(given["task"])}
-    given["agent"] = migrations.with_former_defaults(manifest, given["agent"])
+    given["agent"] = migrations.with_former_defaults(manifest["agent"], given["agent"])
     listed = optimizer if isinstance(optimizer, list) else [optimizer]
     optimizers = [Optimizer(x) for x in listed if x is not None]
     objects = [x for x in (*given.values(), *optimizers) if x is not None]
@@ -146,10 +146,16 @@ def adopt_code(folder: Folder, experiment: Experiment) -> None:
             folder.redefine(**{name: identity[name] for name in ("agent", "task", "sweep")})
 
 
+def with_former_defaults(stored_agent: Any, experiment: Experiment) -> Experiment:
+    agent = migrations.with_former_defaults(stored_agent, experiment.agent)
+    return experiment if agent is experiment.agent else dataclasses.replace(experiment, agent=agent)
+
+
 def as_it_began(folder: Folder | None, experiment: Experiment) -> Experiment:
     """`experiment` with the folder's history of extensions, if it has the same steps and seeds."""
     if not (folder and folder.begun):
         return experiment
+    experiment = with_former_defaults(folder.read()["agent"], experiment)
     held = folder.read()["steps"], folder.manifest["seeds"]
     if held != (experiment.steps, [*experiment.seeds]):
         return experiment
@@ -160,6 +166,7 @@ def with_the_folders_seeds(folder: Folder, experiment: Experiment) -> Experiment
     """`experiment` as what has grown out of the folder's, by any seeds that the folder lacks."""
     if not folder.begun:
         return experiment
+    experiment = with_former_defaults(folder.read()["agent"], experiment)
     held = dataclasses.replace(experiment, seeds=folder.read()["seeds"], earlier=_earlier(folder))
     if folder.manifest["steps"] != experiment.steps:
         return experiment  # to be refused by what differs

@@ -32,7 +32,8 @@ _LONG_TRACE = {
     "hidden": (32, 32),
     "rollout_length": 32,
     "trace_lambda": 0.98,
-    "learning_rate": 1e-2,
+    "learning_rate": 4e-3,
+    "gamma": 0.995,  # With a shorter horizon, some seeds let the cart drift off the track.
 }
 _SCALED = {"normalize_rewards": False, "reward_scale": 0.1}
 _PENDULUM = {"steps": 16_000, "gamma": 0.98}
@@ -182,12 +183,22 @@ TUNED: dict[tuple[str, str], dict[str, Any]] = {
         "updates_per_step": 2,
         "gamma": 0.95,
         "target_entropy_share": 0.5,
+        "layer_norm": True,
     },
     ("sac", "Pendulum-v1"): {**_PENDULUM, "learning_rate": 3e-3},
     ("td3", "Pendulum-v1"): _PENDULUM,
     ("ddpg", "Pendulum-v1"): _PENDULUM,
     ("mpc", "Pendulum-v1"): {"steps": 3_000},
-    ("pqn", "CartPole-v1"): {**_SMALL, "steps": 150_000},
+    # A policy that never falls leaves no falls to learn from, so it keeps on exploring.
+    ("pqn", "CartPole-v1"): {
+        **_SMALL,
+        "steps": 300_000,
+        "activation": "tanh",
+        "trace_lambda": 0.95,
+        "gamma": 0.995,
+        "epsilon_end": 0.3,
+        "normalize_observations": False,
+    },
     ("pqn", "TMaze-v0"): {**_MEMORY, "steps": 100_000, "learning_rate": 1e-2, "gamma": 0.9},
     **{
         ("pqn", game): {
@@ -203,9 +214,9 @@ TUNED: dict[tuple[str, str], dict[str, Any]] = {
         for game in _MINATAR_GAMES
     },
     ("reinforce", "GridWorld-v0"): {**_SMALL, "steps": 60_000, "learning_rate": 1e-2},
-    ("a2c", "CartPole-v1"): {**_LONG_TRACE, "steps": 400_000},
-    ("impala", "CartPole-v1"): {**_LONG_TRACE, "steps": 400_000, "learning_rate": 4e-3},
-    ("trpo", "CartPole-v1"): {**_SMALL, "steps": 80_000},
+    ("a2c", "CartPole-v1"): {**_LONG_TRACE, "steps": 800_000},
+    ("impala", "CartPole-v1"): {**_LONG_TRACE, "steps": 800_000},
+    ("trpo", "CartPole-v1"): {**_SMALL, "steps": 160_000, "gamma": 0.995, "trace_lambda": 0.98, "entropy_coef": 0.05},
     # Guessing a door pays at once and inspecting only later, so the policy must stay random long.
     ("grpo", "ToolUse-v0"): {
         "steps": 400_000,

@@ -1,12 +1,13 @@
 """All that the package knows of older run folders: a table of changes, and how they are applied.
 
-To rename a class, add a setting, or move or add a leaf of an agent's `State`, add to the newest
-row. If that row's format has been released, start a new row. Never give a retired class name to
-another class.
+To rename a class, add a setting, change a default, or move or add a leaf of an agent's `State`, add
+to the newest row. If that row's format has been released, start a new row. Never give a retired
+class name to another class.
 """
 
 import dataclasses
 import json
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -16,15 +17,17 @@ from jaxrl_course.catalog.registry import class_named
 from jaxrl_course.core.descriptions import LAYERS, LIMITED, USER_CLASS, describe_plainly
 from jaxrl_course.core.pytree import Node
 from jaxrl_course.core.types import Arrays
+from jaxrl_course.envs import success
 from jaxrl_course.envs.adapters.library import LibraryTask
 from jaxrl_course.envs.host.task import HostTask
 from jaxrl_course.envs.spaces import Box
 from jaxrl_course.envs.task import Task, step_shapes
 from jaxrl_course.envs.wrappers import unwrapped
-from jaxrl_course.rollout.envs import LENGTH, OUR_TOTALS, RETURN
+from jaxrl_course.rollout.envs import LENGTH, NO_REWARDS_YET, OUR_TOTALS, RETURN
 from jaxrl_course.storage import checkpoint
 
 _TOTALS = "state.lanes.totals"
+_NEW_IN_FORMAT_3 = "flatten_images"  # a setting of every agent with a network
 
 
 class Migration(NamedTuple):
@@ -38,6 +41,8 @@ class Migration(NamedTuple):
     settings: Mapping[str, Any] = {}
     # Each returns the arrays to add or replace. The first axis of every array is over runs.
     conversions: Sequence[Callable[[Arrays, Node, Task], Arrays]] = ()
+    # the agent's class or a base -> each setting whose default has changed, with its former one
+    defaults: Mapping[str, Mapping[str, Any]] = {}
 
 
 def _scale_partly_bounded_actions(arrays: Arrays, agent: Node, task: Task) -> Arrays:
@@ -91,8 +96,27 @@ def _give_the_envs_their_latest_episodes(arrays: Arrays, agent: Node, task: Task
     return totals | {f"state.lanes.latest.{x}": zeros for x in (*names, LENGTH)}
 
 
-def _kinds(agent: Node) -> set[str]:
-    return {cls.__name__ for cls in type(agent).__mro__}
+def _give_the_envs_a_success_rate(arrays: Arrays, agent: Node, task: Task) -> Arrays:
+    """Format 2 kept none. An episode in progress may have succeeded already."""
+    if "state.lanes.time" not in arrays:
+        return {}
+    names = {x.removeprefix(f"{_TOTALS}.") for x in checkpoint.under(_TOTALS, arrays)}
+    on_host, zeros = isinstance(task, HostTask), np.zeros_like(arrays[f"{_TOTALS}.{RETURN}"])
+    if not success.is_reported([*names, *[success.FROM_THE_HOST] * on_host]):
+        return {}
+    so_far = np.minimum(arrays.get(f"{_TOTALS}.{success.EVER}", zeros), 1)
+    return {f"{_TOTALS}.{success.SUCCESS_RATE}": so_far}
+
+
+def _give_the_envs_a_reward_range(arrays: Arrays, agent: Node, task: Task) -> Arrays:
+    if "OnlineAgent" not in _kinds(agent) or "state.lanes.time" not in arrays:
+        return {}
+    shape = (*arrays["state.lanes.time"].shape, 2)
+    return {"state.lanes.reward_range": np.broadcast_to(NO_REWARDS_YET, shape).copy()}
+
+
+def _kinds(agent: Node | type) -> set[str]:
+    return {cls.__name__ for cls in (agent if isinstance(agent, type) else type(agent)).__mro__}
 
 
 # the version that a file has -> the way to the next
@@ -125,7 +149,29 @@ MIGRATIONS: dict[int, Migration] = {
     ),
     2: Migration(
         leaves={("Agent", f"{_TOTALS}.{LENGTH}"): f"{_TOTALS}.task.{LENGTH}"},
-        conversions=[_give_the_envs_their_latest_episodes],
+        settings={
+            **dict.fromkeys(("critic_network", "critic_hidden", "weight_decay")),
+            **dict.fromkeys(("flatten_images", "residual"), False),
+            **dict.fromkeys(("initial_std", "bonus_coef"), 1.0),
+            "critics": 2,
+            "hindsight": 0,
+        },
+        conversions=[
+            _give_the_envs_a_success_rate,
+            _give_the_envs_their_latest_episodes,
+            _give_the_envs_a_reward_range,
+        ],
+        defaults={
+            "RolloutAgent": {"stagger_episodes": False},
+            "PQN": {"stagger_episodes": False},
+            "IMPALA": {"layer_norm": False, "learning_rate": 3e-3, "entropy_coef": 0.01},
+            "A2C": {
+                "layer_norm": False,
+                "learning_rate": 3e-3,
+                "entropy_coef": 0.01,
+                "trace_lambda": 0.95,
+            },
+        },
     ),
 }
 FORMAT_VERSION = max(MIGRATIONS) + 1
@@ -153,7 +199,32 @@ def upgrade_description(data: Any) -> Any:
     if data.keys() == {"class", "settings"}:
         for migration in MIGRATIONS.values():
             data["class"] = migration.classes.get(data["class"], data["class"])
+        if ours := class_named(data["class"]):  # A setting that it lacks had its former default.
+            data["settings"] = _former_defaults(ours) | data["settings"]
     return data
+
+
+def _former_defaults(agent: Any) -> dict[str, Any]:
+    tables = (x for row in MIGRATIONS.values() for x in row.defaults.items())
+    return {k: x for kind, table in tables if kind in _kinds(agent) for k, x in table.items()}
+
+
+def with_former_defaults(stored: Any, agent: Any) -> Any:
+    """`agent` as the same call made it in the release that wrote the description `stored`."""
+    held = stored.get("settings") if isinstance(stored, dict) else None
+    if not (isinstance(agent, Node) and isinstance(held, dict)) or _NEW_IN_FORMAT_3 in held:
+        return agent
+    fields = agent.fields()
+    changes = {
+        name: former
+        for name, former in _former_defaults(agent).items()
+        if name in fields and held.get(name, former) == former
+        if getattr(agent, name) == fields[name].default != former
+    }
+    if changes:
+        kept = ", ".join(f"{name}={x}" for name, x in changes.items())
+        warnings.warn(f"The folder is from an earlier release, and keeps {kept}.", stacklevel=1)
+    return agent.replace(**changes) if changes else agent
 
 
 def completed(stored: Any, given: Any, name: str = "") -> Any:
@@ -179,6 +250,8 @@ def _settings_since(stored: dict[str, Any], given: dict[str, Any]) -> dict[str, 
     else:  # A user's class may be a subclass of one of ours.
         added = [row.settings for row in MIGRATIONS.values() if USER_CLASS in stored]
         found = {name: x for settings in added for name, x in settings.items() if name in given}
+        if USER_CLASS in stored and "layer_norm" in given:  # PQN had it. A checkpoint will tell.
+            found["layer_norm"] = given["layer_norm"]
     return found | {name: x for name, x in given.items() if name in _SET_BY_AS_BEGUN}
 
 

@@ -27,7 +27,7 @@ class StudyFolder:
         """Lock the folder. Gives its record, or None if it is new."""
         with self.folder.locked():
             if self.file.exists():
-                yield self._read()
+                yield self.read()
                 return
             for name in (MANIFEST, *self.others):
                 if (self.path / name).exists():
@@ -46,7 +46,7 @@ class StudyFolder:
     def damaged(self, error: Exception) -> InputError:
         return InputError(f"{self.file} is damaged, or is not ours: {error}.")
 
-    def _read(self) -> dict[str, Any]:
+    def read(self) -> dict[str, Any]:
         try:
             record = from_json(self.file.read_bytes())
             version = int(record["format_version"])

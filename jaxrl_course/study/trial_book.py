@@ -19,6 +19,14 @@ if TYPE_CHECKING:
 TABLE, CONFIRMED, UNTUNED = "trials.csv", "confirmed", "untuned"
 
 
+def stored_agent(directory: str | os.PathLike[str] | None) -> Any:
+    """The description of the agent that a search's folder began with, if there is one."""
+    if directory is None or not (store := StudyFolder(directory, SEARCH, ())).file.exists():
+        return None
+    search = store.read().get("search")
+    return search.get("agent") if isinstance(search, dict) else None
+
+
 class TrialBook:
     def __init__(
         self, directory: str | os.PathLike[str] | None, space: SearchSpace, plan: dict[str, Any]

@@ -17,11 +17,12 @@ from jaxrl_course.core.imports import import_extra
 from jaxrl_course.core.limits import RUNS, SETTINGS, within
 from jaxrl_course.core.settings import POSITIVE, checked
 from jaxrl_course.experiment.checks import check_experiment, check_new
+from jaxrl_course.experiment.manifest import with_former_defaults
 from jaxrl_course.experiment.result import Result
 from jaxrl_course.experiment.spec import Experiment
 from jaxrl_course.experiment.trainer import Trainer
 from jaxrl_course.study.search_space import Draw, SearchSpace
-from jaxrl_course.study.trial_book import CONFIRMED, UNTUNED, TrialBook
+from jaxrl_course.study.trial_book import CONFIRMED, UNTUNED, TrialBook, stored_agent
 from jaxrl_course.study.trials import COMPLETE, FINALIST, PAUSES, PRUNED, Trial, final, race
 from jaxrl_course.study.tuned import Study
 
@@ -61,6 +62,7 @@ def tune(
         A `Study`, with the best settings and their result on new seeds.
     """
     experiment = Experiment.of(agent, task, steps, seeds, None, eval_episodes, 100)
+    experiment = with_former_defaults(stored_agent(directory), experiment)
     checked("eval_episodes", eval_episodes, "int", POSITIVE)
     count, confirm = within("trials", trials, SETTINGS), within("confirm", confirm, RUNS)
     size = min(count, checked("batch", batch, "int | None", POSITIVE) or max(8, -(-count // 4)))

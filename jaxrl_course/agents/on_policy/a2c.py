@@ -22,7 +22,13 @@ class A2C(RolloutAgent):
         Mnih et al. (2016), Asynchronous Methods for Deep Reinforcement Learning.
     """
 
+    # With one step on each rollout, the critic lags, and a softmax soon saturates. So it trusts the
+    # critic little within a rollout, and keeps more entropy than PPO does.
     rollout_length: int = 16
+    layer_norm: bool = True
+    learning_rate: float = 1e-3
+    entropy_coef: float = 0.05
+    trace_lambda: float = 1.0
     value_coef: float = setting(0.5, "Weight of the critic's loss.", NON_NEGATIVE)
     shared_torso: bool = setting(False, "One torso for the actor and the critic.")
     clip_separately: bool = setting(False, "Clip each network's gradient on its own.")

@@ -33,6 +33,9 @@ class IMPALA(RolloutAgent):
     clip_separately: bool = setting(False, "Clip each network's gradient on its own.")
     rollout_length: int = 16
     trace_lambda: float = 1.0
+    layer_norm: bool = True
+    learning_rate: float = 2e-3
+    entropy_coef: float = 0.002  # Its advantages are not standardised, and are usually small.
 
     _steady: ClassVar[bool] = True
     _copies: ClassVar[dict[str, str]] = {
