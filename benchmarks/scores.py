@@ -17,7 +17,6 @@ import jaxrl_course as rl
 ROOT = Path(__file__).parent.parent
 PAGE = ROOT / "docs" / "scores.md"
 HEADER = "| Task | Agent | Steps | Mean | 95% interval | Each seed | Published, or aim |"
-FIRST_SEED = 5000
 CLEANRL = {"HalfCheetah": "1,443 ± 46", "Hopper": "2,383 ± 272", "Walker2d": "2,288 ± 572"}
 SIMBA = {"CheetahRun": "SAC 178; SimBa 559", "WalkerWalk": "SAC 449; SimBa 951"}
 GYMNAX_PPO = {"Asterix": 15, "Breakout": 28, "Freeway": 58, "SpaceInvaders": 131}
@@ -30,16 +29,17 @@ class Row(NamedTuple):
     seeds: int = 3
     settings: Mapping[str, Any] = {}  # of the task
     while_training: bool = False  # score the last tenth of training, and not an evaluation
+    first_seed: int = 5000  # Move on from any seeds whose results led to a change of the preset.
 
 
 ROWS = [
     *(
-        Row(f"gymnasium/{name}-v4", "ppo", f"CleanRL's PPO {score}", 5, while_training=True)
+        Row(f"gymnasium/{name}-v4", "ppo", f"CleanRL's PPO {score}", 5, {}, True, 6000)
         for name, score in CLEANRL.items()
     ),
     *(Row(f"playground/{k}", "simba", x, 3, {"action_repeat": 2}) for k, x in SIMBA.items()),
-    Row("playground/CartpoleBalance", "ppo", "aim 950", 8),
-    Row("playground/CartpoleSwingup", "ppo", "aim 750", 8),
+    Row("playground/CartpoleBalance", "ppo", "aim 950", 8, first_seed=6000),
+    Row("playground/CartpoleSwingup", "ppo", "aim 750", 8, first_seed=6000),
     Row("navix/Navix-DoorKey-5x5-v0", "ppo", "aim 0.9", 8),
     Row("brax/inverted_pendulum", "ppo", "aim 1,000"),
     Row("brax/hopper", "ppo", "aim 1,000"),
@@ -60,7 +60,7 @@ def scores_of(row: Row) -> tuple[np.ndarray, int]:
     result = rl.run(
         row.agent,
         task,
-        seeds=range(FIRST_SEED, FIRST_SEED + row.seeds),
+        seeds=range(row.first_seed, row.first_seed + row.seeds),
         eval_episodes=16 if row.while_training else 128,
         directory=ROOT / "runs" / "scores" / f"{row.agent}-{row.task.replace('/', '-')}",
     )

@@ -22,9 +22,13 @@ LIST = Path(__file__).parent / "fixtures" / "public.txt"
 # The members of other classes are their settings, and what they inherit from these.
 WITH_METHODS = {
     "Agent": "steps_per_iteration init step policy check replace settings",
-    "OnlineAgent": "build greedy stochastic start collect scaled descend observe",
-    **dict.fromkeys(("PPO", "DQN", "SAC"), "loss"),
-    "Task": "observation_space name reset step for_run restart replace settings",
+    "OnlineAgent": "build greedy stochastic start collect scaled descend observe "
+    "bonus_for init_bonus update_bonus",
+    "PPO": "loss",
+    **dict.fromkeys(("DQN", "SAC"), "loss replay_batch"),
+    "TD3": "replay_batch",
+    "Task": "observation_space name reset step for_run restart replace settings "
+    "compute_reward compute_terminated",
     "MultiAgentTask": "agents",
     "MPC": "model",
     "Heuristic": "scores",

@@ -122,13 +122,14 @@ class NeuralAgent(Agent):
     def _inputs(self, task: Task, for_own_network: bool = False) -> Inputs:
         """A user's own network gets an image's axes in the task's order."""
         inputs = Inputs.of(task.observation_space)
-        if self.settings().get("flatten_images"):
+        default = self.network is None and not for_own_network
+        if default and self.settings().get("flatten_images"):
             return dataclasses.replace(inputs, flattens=True)
         if not (self.infer_images and any(len(space.shape) > 2 for space in inputs.spaces)):
             return inputs
         colours = unwrapped(task)._bytes_are_colours
         obs = step_shapes(task)[1].obs if colours else jax.eval_shape(inputs.example)
-        return inputs.with_images_of(obs, self.network is None and not for_own_network)
+        return inputs.with_images_of(obs, default)
 
     def stochastic(self, task: Task, params: Tree = None, normalizer: Tree = None) -> Any:
         """Make a policy with the action space's distribution: softmax, Gaussian, or several.

@@ -134,6 +134,23 @@ TUNED: dict[tuple[str, str], dict[str, Any]] = {
             "shared_torso": True,
         }
         for game in _MINATAR_GAMES
+        if game != "Breakout-MinAtar"
+    },
+    # The game has two starts and no chance, so a policy soon repeats two paths to their ends. Many
+    # environments and much entropy keep it trying others.
+    ("ppo", "Breakout-MinAtar"): {
+        "steps": 10_000_000,
+        "flatten_images": True,
+        "normalize_observations": False,
+        "hidden": (128, 128),
+        "activation": "relu",
+        "shared_torso": True,
+        "num_envs": 512,
+        "rollout_length": 32,
+        "epochs": 2,
+        "minibatches": 16,
+        "learning_rate": 3e-3,
+        "entropy_coef": 0.05,
     },
     ("dqn", "GridWorld-v0"): {"steps": 20_000, "gamma": 0.95, "normalize_rewards": False},
     ("dqn", "Bandit-v0"): {
@@ -216,7 +233,13 @@ TUNED: dict[tuple[str, str], dict[str, Any]] = {
     ("reinforce", "GridWorld-v0"): {**_SMALL, "steps": 60_000, "learning_rate": 1e-2},
     ("a2c", "CartPole-v1"): {**_LONG_TRACE, "steps": 800_000},
     ("impala", "CartPole-v1"): {**_LONG_TRACE, "steps": 800_000},
-    ("trpo", "CartPole-v1"): {**_SMALL, "steps": 160_000, "gamma": 0.995, "trace_lambda": 0.98, "entropy_coef": 0.05},
+    ("trpo", "CartPole-v1"): {
+        **_SMALL,
+        "steps": 160_000,
+        "gamma": 0.995,
+        "trace_lambda": 0.98,
+        "entropy_coef": 0.05,
+    },
     # Guessing a door pays at once and inspecting only later, so the policy must stay random long.
     ("grpo", "ToolUse-v0"): {
         "steps": 400_000,

@@ -5,18 +5,23 @@ from typing import Any
 from jaxrl_course.catalog import libraries
 from jaxrl_course.presets.brax import from_ppo_config, from_sac_config
 
-_CARTPOLE = {
-    "steps": 1_500_000,
+# A step is 10 ms. With the default horizon, some seeds balance the pole and let the cart drift.
+_SWINGUP = {
+    "steps": 2_000_000,
     "num_envs": 64,
-    "minibatches": 8,
+    "rollout_length": 128,
+    "minibatches": 16,
     "learning_rate": 1e-3,
-    "entropy_coef": 0.003,
+    "gamma": 0.995,
+    "trace_lambda": 0.98,
 }
+_BALANCE = {**_SWINGUP, "gamma": 0.997, "trace_lambda": 0.99, "entropy_coef": 0.025}
 # These tasks never terminate, and there SimBa's paper finds that one critic is enough.
 _SIMBA = {"steps": 100_000, "critics": 1}
 
 TUNED: dict[tuple[str, str], dict[str, Any]] = {
-    **{("ppo", f"playground/Cartpole{name}"): _CARTPOLE for name in ("Balance", "Swingup")},
+    ("ppo", "playground/CartpoleBalance"): _BALANCE,
+    ("ppo", "playground/CartpoleSwingup"): _SWINGUP,
     **{("simba", f"playground/{name}"): _SIMBA for name in ("CheetahRun", "WalkerWalk")},
 }
 

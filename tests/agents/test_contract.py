@@ -29,7 +29,8 @@ OWN_TASK = {
     "shortest-queue": "Routing-v0",
 }
 VARIANTS = {
-    "ppo:continuous": {"learning_rate": 3e-3},  # At 0.01, a few runs in a hundred collapse.
+    # As the spread narrows, the same step becomes a huge KL, which the target stops.
+    "ppo:continuous": {"target_kl": 0.2},
     "sac:continuous": {},
     "dqn:quantile": {"distribution": "quantile", "atoms": 4, "double": False},
     "dqn:retrace": {"retrace_lambda": 0.9, "n_steps": 4},

@@ -6,61 +6,49 @@ from helpers import quiet
 
 import jaxrl_course as rl
 from jaxrl_course.envs.demonstrations import SpeedLimit
+from jaxrl_course.presets.lookup import PRESETS
 
-SEEDS = range(1000, 1016)
-MEDIAN = None
-
-
-def row(agent, task, score, share, quick=False):
-    return pytest.param(
-        agent, task, score, share, marks=() if quick else pytest.mark.slow, id=f"{agent}-{task}"
-    )
+SEEDS = range(1000, 1064)
+SOLVED = {
+    "GridWorld-v0": 9.299,
+    "CartPole-v1": 475,
+    "Acrobot-v1": -100,
+    "Pendulum-v1": -200,
+    "MountainCar-v0": -110,
+    "MountainCarContinuous-v0": 90,
+}
+QUICK = {("ppo", "GridWorld-v0"), ("dqn", "GridWorld-v0"), ("ppo", "CartPole-v1")}
+# Offline agents are only as good as their logs, and test_examples.py scores them.
+DEEP = [
+    (agent, task)
+    for agent, task in PRESETS
+    if task in SOLVED and isinstance(rl.preset(agent), rl.OnlineAgent)
+]
 
 
 @pytest.mark.parametrize(
-    ("agent", "task", "score", "share"),
+    ("agent", "task"),
     [
-        row("ppo", "GridWorld-v0", 9.299, 0.95, quick=True),
-        row("dqn", "GridWorld-v0", 9.299, 0.95, quick=True),
-        row("sac", "GridWorld-v0", 9.299, 0.95),
-        row("ppo", "CartPole-v1", 475, 0.9, quick=True),
-        row("ppo", "Acrobot-v1", -85, MEDIAN),
-        row("dqn", "Acrobot-v1", -85, MEDIAN),
-        row("dqn", "MountainCar-v0", -115, MEDIAN),
-        row("sac", "Pendulum-v1", -165, MEDIAN),
-        row("ppo", "Pendulum-v1", -185, MEDIAN),
-        row("ppo", "MountainCarContinuous-v0", 90, MEDIAN),
-        row("reinforce", "GridWorld-v0", 9.23, MEDIAN),
-        *(
-            row(name, "CartPole-v1", 475, MEDIAN)
-            for name in ("a2c", "impala", "trpo", "pqn", "rainbow")
-        ),
-        row("td3", "Pendulum-v1", -170, MEDIAN),
-        row("ddpg", "Pendulum-v1", -170, MEDIAN),
+        pytest.param(*pair, marks=() if pair in QUICK else pytest.mark.slow, id="-".join(pair))
+        for pair in (*DEEP, ("a2c", "Pendulum-v1"))  # The last has no preset: it is the defaults.
     ],
 )
 @pytest.mark.trains
-def test_preset(agent, task, score, share):
-    # DQN misses on a seed or two in a hundred. Rounding decides which, and 95% of 16 allows none.
-    many = (agent, task) == ("dqn", "GridWorld-v0")
-    result = quiet(agent, task, seeds=range(1000, 1064) if many else SEEDS)
-    returns = result.returns
+def test_a_preset_solves_on_nineteen_seeds_in_twenty_and_raises_no_false_alarm(agent, task):
+    result = quiet(agent, task, seeds=SEEDS)
+    solved, worst = result.returns >= SOLVED[task], np.sort(result.returns)[: len(SEEDS) // 10]
     print(
-        f"SCORE {agent} {task}: {result.steps} steps, median {np.median(returns):.1f}, {np.sum(returns >= score)}/{len(returns)} reach {score}"
+        f"SCORE {agent} {task}: {result.steps} steps, {solved.sum()}/{len(SEEDS)} solve, "
+        f"median {np.median(result.returns):.1f}, worst tenth {worst.mean():.1f}"
     )
-    assert np.median(returns) >= score if share is MEDIAN else np.mean(returns >= score) >= share
-
-
-@pytest.mark.slow
-def test_dqn_solves_cartpole_on_nine_seeds_in_ten():
-    returns = quiet("dqn", "CartPole-v1", seeds=range(1000, 1064)).returns
-    print(f"SCORE dqn CartPole-v1: median {np.median(returns)}, {np.sum(returns >= 475)}/64")
-    assert np.mean(returns >= 475) >= 0.9
+    alarms = result.diagnose().explode("runs")
+    assert alarms[solved[alarms["runs"].astype(int)]].to_dict("records") == []
+    assert solved.mean() >= 0.95
 
 
 @pytest.mark.parametrize("agent", ["ppo", pytest.param("dqn", marks=pytest.mark.slow)])
 def test_bandit_preset(agent):
-    result = quiet(agent, "Bandit-v0", seeds=SEEDS)
+    result = quiet(agent, "Bandit-v0", seeds=SEEDS[:16])
     gaps = np.array(
         [
             result.task(i).means.max() - result.task(i).means[result.policy(i).act(0)]
@@ -70,16 +58,17 @@ def test_bandit_preset(agent):
     print(f"SCORE {agent} Bandit-v0: {np.sum(gaps <= 0.1)}/16 within 0.1 of the best arm")
     np.testing.assert_allclose(result.runs["regret"], gaps, atol=1e-5)
     assert np.mean(gaps <= 0.1) >= 0.9
+    assert result.diagnose().empty
 
 
 @pytest.mark.slow
 def test_breakout():
-    """One seed at a time, which leaves a core to the other tests."""
-    results = [quiet("pqn", "Breakout-MinAtar", seeds=[seed]) for seed in SEEDS[:3]]
+    """Two seeds, one at a time, which leaves a core to the other tests. `make scores` has five."""
+    results = [quiet("ppo", "Breakout-MinAtar", seeds=[seed]) for seed in SEEDS[:2]]
     returns = [result.returns.item() for result in results]
-    print(f"SCORE pqn Breakout-MinAtar: {results[0].steps} steps, {returns}")
-    assert results[0].steps <= 10_000_000
-    assert np.median(returns) >= 40
+    print(f"SCORE ppo Breakout-MinAtar: {results[0].steps} steps, {returns}")
+    assert min(returns) >= 28
+    assert all(result.diagnose().empty for result in results)
 
 
 @pytest.mark.slow
@@ -88,10 +77,8 @@ def test_defaults_learn_a_new_small_task(agent):
     task = rl.GridWorld(
         "..#G/.T#./S...", step_reward=-1.0, goal_reward=20.0, max_steps_in_episode=40
     )
-    assert (
-        np.median(quiet(agent, task, 50_000 if isinstance(agent, rl.PPO) else 15_000, 4).returns)
-        == 16
-    )
+    returns = quiet(agent, task, 50_000 if isinstance(agent, rl.PPO) else 15_000, SEEDS[:20]).returns
+    assert np.mean(returns == 16) >= 0.95
 
 
 @pytest.mark.slow

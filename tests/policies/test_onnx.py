@@ -67,7 +67,14 @@ def test_every_kind_of_policy(kind, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("agent", "task"), [("sac", "Pendulum-v1"), ("dqn", "CartPole-v1"), ("ppo", "Breakout-MinAtar")]
+    ("agent", "task"),
+    [
+        ("sac", "Pendulum-v1"),
+        ("dqn", "CartPole-v1"),
+        ("pqn", "Breakout-MinAtar"),
+        ("ppo", "Breakout-MinAtar"),
+        ("simba", "Pendulum-v1"),
+    ],
 )
 def test_a_trained_policy_on_its_own_episodes(agent, task, tmp_path):
     policy = quiet(agent, task, 16_000, eval_episodes=0).policy()
