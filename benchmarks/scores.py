@@ -1,7 +1,7 @@
 """Train presets on seeds that did not tune them, and write the table of docs/scores.md.
 
-With arguments, it trains only the rows whose task or agent holds one. Each row has a run folder under
-runs/scores, so a stopped script goes on where it was. Delete a folder to train it again.
+With arguments, it trains only the rows whose task or agent holds one. Each row has a run folder
+under runs/scores, so a stopped script goes on where it was. Delete a folder to train it again.
 """
 
 import sys

@@ -21,20 +21,26 @@ class RND(rl.PPO):
         return {"target": target, "predictor": predictor, "adam": self.optimizer_state(predictor)}
 
     def bonus_for(self, task, state, steps):
-        return self.error(task, state, state.bonus["predictor"], steps.next_obs)
+        error = self.error(task, state, state.bonus["predictor"], steps.next_obs)
+        return error / error.mean() - 1  # Errors shrink as it learns, so compare them.
 
     def update_bonus(self, task, state, steps, clock):
         def loss(predictor):
             error = self.error(task, state, predictor, steps.next_obs).mean()
             return error, {"error": error}
 
-        old = state.bonus
-        predictor, adam, metrics = self.descend(loss, old["predictor"], old["adam"], clock)
-        return old | {"predictor": predictor, "adam": adam}, metrics
+        predictor, adam = state.bonus["predictor"], state.bonus["adam"]
+        for _ in range(8):
+            predictor, adam, metrics = self.descend(loss, predictor, adam, clock)
+        return state.bonus | {"predictor": predictor, "adam": adam}, metrics
+
+
+def main():
+    """Only the end of a winding corridor pays, and random actions never get there."""
+    layout = "S......./#######./......../.#######/.......G"
+    maze = rl.GridWorld(layout, step_reward=0.0, max_steps_in_episode=50)
+    return rl.run(RND(), maze, 300_000, seeds=8, sweep={"bonus_coef": [0.0, 0.3]})
 
 
 if __name__ == "__main__":
-    # MountainCar pays -1 a step until the flag, which random actions all but never reach.
-    result = rl.run(RND(), "MountainCar-v0", 400_000, seeds=8, sweep={"bonus_coef": [0.0, 1.0]})
-    print(result)
-    print(result.diagnose()[["runs", "problem"]])
+    print(main())

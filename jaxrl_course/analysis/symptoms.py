@@ -62,9 +62,9 @@ class Record(NamedTuple):
     def curve(self, name: str) -> Curve:
         return self.curves.get(name, np.zeros(0))
 
-    def try_(self, **advice: str) -> str:
-        """The advice, by setting, for the settings that this agent has."""
-        return " ".join(text for name, text in advice.items() if name in self.settings)
+    def advice(self, **by_setting: str) -> str:
+        """The sentences for the settings that this agent has."""
+        return " ".join(text for name, text in by_setting.items() if name in self.settings)
 
 
 class Finding(NamedTuple):
@@ -84,7 +84,7 @@ def _diverged(run: Record) -> Iterator[Finding]:
             "diverged",
             f"Its parameters or returns stopped being finite by step {run.diverged_at:,.0f}.",
             "Look for a NaN in the task with rl.check_task. "
-            + run.try_(learning_rate="Lower learning_rate.", max_grad_norm="Set max_grad_norm."),
+            + run.advice(learning_rate="Lower learning_rate.", max_grad_norm="Set max_grad_norm."),
         )
 
 
@@ -100,7 +100,7 @@ def _no_reward(run: Record) -> Iterator[Finding]:
             "no reward ever seen",
             f"Every episode returned {returns[0]:.4g}, so no action ever did better than another.",
             "Check that the reward can be earned within max_steps_in_episode. "
-            + run.try_(
+            + run.advice(
                 exploration_hold="Raise exploration_hold, to explore further.",
                 hindsight="If the task has goals, set hindsight=4.",
                 bonus_coef="Add a bonus for novelty, with bonus_for.",
@@ -119,7 +119,7 @@ def _impossible_values(run: Record) -> Iterator[Finding]:
             "values beyond any possible return",
             f"The mean Q value ended at {value:.4g}, but the rewards seen allow only {low:.4g} to "
             f"{high:.4g}.",
-            run.try_(
+            run.advice(
                 layer_norm="Set layer_norm=True.",
                 learning_rate="Lower learning_rate or gamma.",
                 target_period="Raise target_period.",
@@ -136,7 +136,7 @@ def _huge_kl(run: Record) -> Iterator[Finding]:
         yield Finding(
             "huge KL",
             f"Updates moved the policy by a KL of up to {kl.max():.3g}, where 0.01 is usual.",
-            run.try_(
+            run.advice(
                 clip_range="Lower learning_rate, epochs or clip_range.",
                 target_kl="Set target_kl=0.02.",
             ),
@@ -152,7 +152,7 @@ def _collapsed_entropy(run: Record) -> Iterator[Finding]:
             f"The entropy ended at {late(entropy):.2g}, and was first under {floor:g} after "
             f"{(np.argmax(entropy < floor) + 1) / len(entropy):.0%} of the run. The policy "
             "stopped exploring before it had learned.",
-            run.try_(
+            run.advice(
                 learning_rate="Lower learning_rate.",
                 entropy_coef="Raise entropy_coef.",
                 target_entropy="Raise target_entropy or initial_temperature.",
@@ -165,8 +165,8 @@ def _saturated_actions(run: Record) -> Iterator[Finding]:
     if run.gained_little and (share := late(run.curve("saturated_actions"))) > 0.85:
         yield Finding(
             "saturated actions",
-            f"At the end, {share:.0%} of the actions were at a bound, where no gradient moves them.",
-            run.try_(
+            f"At the end, {share:.0%} of the actions were at a bound, where gradients vanish.",
+            run.advice(
                 learning_rate="Lower learning_rate.",
                 initial_std="Lower initial_std or entropy_coef.",
                 normalize_observations="Keep normalize_observations on.",
@@ -184,9 +184,9 @@ def _useless_critic(run: Record) -> Iterator[Finding]:
     if best < 0.1:
         yield Finding(
             "critic explains nothing",
-            f"The explained variance stayed under {max(best, 0.01):.2g} for nine tenths of the run or "
-            "more, where 1 is a perfect critic.",
-            run.try_(
+            f"The explained variance stayed under {max(best, 0.01):.2g} for nearly all of the run, "
+            "where 1 is a perfect critic.",
+            run.advice(
                 normalize_rewards="Keep normalize_rewards and normalize_observations on.",
                 value_coef="Raise value_coef.",
                 recurrent="If the observation hides part of the state, set recurrent=True.",
@@ -207,7 +207,7 @@ def _forgot(run: Record) -> Iterator[Finding]:
         yield Finding(
             "forgot what it learned",
             f"The return rose from {returns[0]:.4g} to {peak:.4g}, and fell back to {final:.4g}.",
-            run.try_(
+            run.advice(
                 learning_rate="Lower learning_rate.",
                 anneal_learning_rate="Keep anneal_learning_rate on.",
                 layer_norm="Set layer_norm=True.",
@@ -225,21 +225,21 @@ def _no_better_than_random(run: Record) -> Iterator[Finding]:
     evidence = f"It returned {said}. Random actions return {random.score.mean:.4g}."
     trained_well = training is not None and random.beaten_by(training)
     ended_well = final is not None and random.beaten_by(final)
+    fall = training.mean - final.mean if training and final else 0.0
     if not trained_well and (not ended_well or (run.on_policy and training is not None)):
-        advice = "Train for more steps. " + run.try_(
+        advice = "Train for more steps. " + run.advice(
             learning_rate="Sweep learning_rate.",
             entropy_coef="Lower entropy_coef if the entropy never fell.",
             warmup_steps="Keep warmup_steps well under steps.",
             gamma="Check that gamma reaches as far as the reward.",
         )
         yield Finding("no better than random", evidence, advice)
-    elif final and training and not (ended_well or random.single_steps):
-        if training.mean - final.mean > random.std:
-            advice = "Without its random actions it gets stuck. Train for more steps. " + run.try_(
-                entropy_coef="Lower entropy_coef.",
-                recurrent="If the observation hides part of the state, set recurrent=True.",
-            )
-            yield Finding("no better than random", evidence, advice)
+    elif not (ended_well or random.single_steps) and fall > random.std:
+        advice = "Without its random actions it gets stuck. Train for more steps. " + run.advice(
+            entropy_coef="Lower entropy_coef or gamma.",
+            recurrent="If the observation hides part of the state, set recurrent=True.",
+        )
+        yield Finding("no better than random", evidence, advice)
 
 
 # Causes come before their effects.

@@ -159,7 +159,7 @@ def _possible_values(
     if not rewards.size:
         return None
     if "state.reward_scaler.moments.count" in arrays:
-        moments = Moments(*(arrays[f"state.reward_scaler.moments.{x}"] for x in Moments._fields))
+        moments = Moments._make(arrays[f"state.reward_scaler.moments.{x}"] for x in Moments._fields)
         rewards = rewards / float(moments.root_mean_square)
     rewards = rewards * settings["reward_scale"]
     soft = curves["temperature"] * curves["entropy"] if "temperature" in curves else np.zeros(0)

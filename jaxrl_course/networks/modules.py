@@ -157,7 +157,7 @@ class Torso(nn.Module):
         ]
         stack = parts[0] if len(parts) == 1 else _joined(*(part.output() for part in parts))
         if self.residual:
-            for before, size in itertools.pairwise((None, *self.hidden)):
+            for before, size in itertools.pairwise((0, *self.hidden)):
                 stack = stack if size == before else Dense(size)(stack)
                 stack = ResidualBlock(self.activation)(stack)
             stack = LayerNorm()(stack)

@@ -163,7 +163,9 @@ TUNED: dict[tuple[str, str], dict[str, Any]] = {
         **_SCALED,
         "steps": 50_000,
         "n_steps": 8,
-        "gamma": 0.99,
+        "gamma": 0.995,
+        "reward_scale": 0.05,
+        "epsilon_end": 0.2,
         "learning_rate": 3e-3,
     },
     ("dqn", "Acrobot-v1"): {

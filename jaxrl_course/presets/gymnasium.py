@@ -13,7 +13,8 @@ _MUJOCO = {
     "minibatches": 16,
     "learning_rate": 6e-4,
     "entropy_coef": 0.0,
-    "initial_std": 0.5,
+    "initial_std": 0.8,
+    "layer_norm": True,
 }
 
 TUNED: dict[tuple[str, str], dict[str, Any]] = {

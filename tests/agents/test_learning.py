@@ -77,7 +77,9 @@ def test_defaults_learn_a_new_small_task(agent):
     task = rl.GridWorld(
         "..#G/.T#./S...", step_reward=-1.0, goal_reward=20.0, max_steps_in_episode=40
     )
-    returns = quiet(agent, task, 50_000 if isinstance(agent, rl.PPO) else 15_000, SEEDS[:20]).returns
+    returns = quiet(
+        agent, task, 50_000 if isinstance(agent, rl.PPO) else 15_000, SEEDS[:20]
+    ).returns
     assert np.mean(returns == 16) >= 0.95
 
 

@@ -111,7 +111,7 @@ def test_schedules_and_logs_hold_past_two_billion_steps():
 
 def test_a_window_with_no_finished_episode_is_missing_and_steps_round_up():
     result = quiet(
-        rl.PPO(num_envs=3, rollout_length=8, hidden=(4,)),
+        rl.PPO(num_envs=3, rollout_length=8, hidden=(4,), stagger_episodes=False),
         Counter(max_steps_in_episode=20),
         10_000,
         log_points=1000,

@@ -65,6 +65,7 @@ def test_every_neural_agent_steps_with_the_optimizer_that_it_is_given(name):
     agent = rl.preset(name, optimizer=counts, hidden=())
     task = rl.make("Tokens-v0") if name == "dpo" else probes_for(agent, continuous=name == "ddpg")
     small = {"warmup_steps": 0, "buffer_size": 128, "pairs": 8, "distribution": None}
+    small["weight_decay"] = None
     if "dataset" in agent.settings():
         small["dataset"] = rl.record(random_policy(task), task, 4)
     agent = agent.replace(**{k: x for k, x in small.items() if k in agent.settings()})

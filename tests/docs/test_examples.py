@@ -93,6 +93,14 @@ def test_a_models_error_grows_with_the_horizon_and_a_search_exploits_it():
 
 
 @slow
+def test_distillation_finds_a_reward_that_ppo_never_sees():
+    result = main("random_network_distillation")
+    assert (result.returns[:8] == 0).all()
+    assert (result.returns[8:] == 10).mean() >= 0.5
+    assert result.diagnose().iloc[0, :2].tolist() == [[*range(8)], "no reward ever seen"]
+
+
+@slow
 def test_a_baseline_lowers_variance():
     found = main("baseline_variance")
     assert found[True].high < found[False].low

@@ -64,7 +64,7 @@ def test_sources_are_dealt_to_settings_and_seeds():
 
 
 def test_copies_of_the_parameters_begin_from_them_too(trained):
-    impala = rl.IMPALA(hidden=(8,), policy_lag=3, **STILL)
+    impala = rl.IMPALA(layer_norm=False, hidden=(8,), policy_lag=3, **STILL)
     state = quiet(impala, TASK, 1, start_from=trained.policy(1), eval_episodes=0).state()
     for place in range(4):
         actor = jax.tree.map(lambda x: x[place], state.extra["actors"][0])  # noqa: B023

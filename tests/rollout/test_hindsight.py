@@ -162,7 +162,7 @@ def test_hindsight_names_what_a_task_lacks():
 
     with pytest.raises(ValueError, match="entries achieved_goal and desired_goal"):
         quiet(rl.DQN(hindsight=4), Counter(), 1)
-    with pytest.raises(ValueError, match="compute_reward.*which Unpaid lacks"):
+    with pytest.raises(ValueError, match=r"compute_reward.*which Unpaid lacks"):
         quiet(rl.SAC(hindsight=4), Unpaid(), 1)
     with pytest.raises(ValueError, match="excludes hindsight"):
         rl.DQN(hindsight=4, n_steps=2, retrace_lambda=0.9)

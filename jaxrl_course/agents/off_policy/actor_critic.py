@@ -5,14 +5,13 @@ from typing import Any
 import flax.linen as nn
 import jax
 
-from jaxrl_course.agents.agent import Clock, State
+from jaxrl_course.agents.agent import Clock
 from jaxrl_course.agents.checks import check_privileged
 from jaxrl_course.agents.neural import MODULE
 from jaxrl_course.agents.off_policy.replay_agent import OffPolicyAgent
-from jaxrl_course.backends.random import fan_out
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.settings import COUNT, NAMES, NON_NEGATIVE, POSITIVE, setting
-from jaxrl_course.core.types import Key, Metrics, Tree
+from jaxrl_course.core.types import Tree
 from jaxrl_course.envs.task import Task
 from jaxrl_course.networks.modules import Torso
 from jaxrl_course.networks.network import Neural
@@ -29,14 +28,6 @@ class OffPolicyActorCritic(OffPolicyAgent):
     residual: bool = setting(False, "Make each hidden size a residual block, with layer norm.")
     weight_decay: float | None = setting(None, "Shrinks weights as AdamW does.", NON_NEGATIVE)
     privileged: tuple[str, ...] = setting((), "Entries of obs that only the critic sees.", NAMES)
-
-    def step(self, task: Task, state: State, key: Key, clock: Clock) -> tuple[State, Metrics]:
-        collect_key, learn_key = fan_out(key, (2,))
-        behaviour = self._behaviour(task, state, clock)
-        state, steps, metrics = self._rollout(task, state, behaviour, collect_key, 1, clock)
-        state = self.observe(state, steps)
-        state, learned = self._store_and_learn(task, state, steps, learn_key, clock)
-        return state, metrics | learned
 
     def torso(self) -> nn.Module:
         return Torso(self.hidden, self.activation, self._normalizes_layers, residual=self.residual)

@@ -11,6 +11,7 @@ from jaxrl_course.agents.agent import Clock, State
 from jaxrl_course.agents.critics import critics_of, soft_policy
 from jaxrl_course.agents.neural import loss_and_metrics
 from jaxrl_course.agents.off_policy.actor_critic import OffPolicyActorCritic
+from jaxrl_course.backends.random import fan_out
 from jaxrl_course.core.settings import POSITIVE, UNIT, setting
 from jaxrl_course.core.types import Key, Metrics, Tree, action_mask
 from jaxrl_course.envs.task import Task, actions_of
@@ -63,6 +64,14 @@ class SAC(OffPolicyActorCritic):
     clip_separately: bool = setting(False, "Clip each network's gradient on its own.")
 
     _steady: ClassVar[bool] = True
+
+    def step(self, task: Task, state: State, key: Key, clock: Clock) -> tuple[State, Metrics]:
+        collect_key, learn_key = fan_out(key, (2,))
+        behaviour = self._behaviour(task, state, clock)
+        state, steps, metrics = self._rollout(task, state, behaviour, collect_key, 1, clock)
+        state = self.observe(state, steps)
+        state, learned = self._store_and_learn(task, state, steps, learn_key, clock)
+        return state, metrics | learned
 
     def learn(
         self, task: Task, state: State, buffer: Replay, keys: Key, clock: Clock

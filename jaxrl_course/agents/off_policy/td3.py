@@ -14,6 +14,7 @@ from jaxrl_course.agents.off_policy.actor_critic import OffPolicyActorCritic
 from jaxrl_course.agents.update_schedule import UpdateSchedule
 from jaxrl_course.backends import random
 from jaxrl_course.backends.loops import branch
+from jaxrl_course.backends.random import fan_out
 from jaxrl_course.core.settings import COUNT, NON_NEGATIVE, setting
 from jaxrl_course.core.types import Key, Metrics, Tree
 from jaxrl_course.envs.spaces import Box
@@ -41,6 +42,14 @@ class TD3(OffPolicyActorCritic):
     policy_delay: int = setting(2, "Critic updates for each actor update.", COUNT)
 
     action_spaces: ClassVar[tuple[type, ...]] = (Box,)
+
+    def step(self, task: Task, state: State, key: Key, clock: Clock) -> tuple[State, Metrics]:
+        collect_key, learn_key = fan_out(key, (2,))
+        behaviour = self._behaviour(task, state, clock)
+        state, steps, metrics = self._rollout(task, state, behaviour, collect_key, 1, clock)
+        state = self.observe(state, steps)
+        state, learned = self._store_and_learn(task, state, steps, learn_key, clock)
+        return state, metrics | learned
 
     def learn(
         self, task: Task, state: State, buffer: Replay, keys: Key, clock: Clock, delayed: Any = True

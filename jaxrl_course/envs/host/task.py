@@ -179,7 +179,7 @@ class HostTask(Task):
         recipe = self._recipe(1, False)
 
         def ask(session: Session, needed: np.ndarray, *goals: np.ndarray) -> np.ndarray:
-            if session.envs is None:  # A user is asking, outside any run.
+            if session.recipe is None:  # A user is asking, outside any run.
                 session.begin(recipe, 0, np.zeros((1, 2), int))
             numbers = np.zeros((len(needed), 2))
             numbers[needed] = session.envs.goal_outcomes(*(x[needed] for x in goals))
