@@ -64,6 +64,8 @@ def scores_of(row: Row) -> tuple[np.ndarray, int]:
         eval_episodes=16 if row.while_training else 128,
         directory=ROOT / "runs" / "scores" / f"{row.agent}-{row.task.replace('/', '-')}",
     )
+    for problem in result.diagnose().itertuples():
+        print(f"{row.task}, runs {problem.runs}: {problem.problem}. {problem.evidence}")
     steps = rl.preset_steps(row.agent, task) * row.settings.get("action_repeat", 1)
     if not row.while_training:
         return result.returns, steps

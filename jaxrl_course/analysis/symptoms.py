@@ -27,7 +27,16 @@ class RandomPlay(NamedTuple):
 
     score: Score
     std: float
-    single_steps: bool  # Each episode is one step, so that most of `std` is noise.
+    length: float  # of a mean episode
+
+    @property
+    def single_steps(self) -> bool:
+        """Then most of `std` is noise that no policy can remove."""
+        return self.length == 1
+
+    def is_slower_than(self, score: float, length: float) -> bool:
+        """Where random actions get to the goal as well, a run has learned if it is far quicker."""
+        return score > 0 and score >= self.score.mean and length < self.length / 2
 
     def beaten_by(self, score: Score) -> bool:
         """By three standard errors, and by enough to matter."""

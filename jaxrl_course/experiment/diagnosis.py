@@ -82,8 +82,11 @@ def _record(
         training = Score(late(returns), steps / 10 / max(1, late(curves.get(LENGTH, np.ones(1)))))
     scores = [x.mean for x in (evaluation, training) if x]
     improves = not isinstance(agent, Heuristic | TD)  # These keep one policy by design.
+    improves &= agent.settings().get("cost_limit") is None  # Random actions ignore the limit.
     if scores and improves and math.isnan(diverged_at) and not _plainly_rose(returns, min(scores)):
         random = baselines.of(run)
+        length = arrays.get(EVALUATION + LENGTH, late(curves.get(LENGTH, np.zeros(0))))
+        random = None if random and random.is_slower_than(min(scores), float(length)) else random
     return Record(
         settings=agent.settings(),
         curves=curves,
@@ -127,7 +130,7 @@ def _random_play(task: Task, key: Key) -> RandomPlay:
     episodes = int(np.clip(_RANDOM_STEPS // task.max_steps_in_episode, 32, 4096))
     totals = jax.device_get(vec_env(task).call(lambda task: _play_randomly(task, key, episodes)))
     returns = totals[RETURN].astype(float)
-    return RandomPlay(Score(returns.mean(), episodes), returns.std(), totals[LENGTH].max() == 1)
+    return RandomPlay(Score(returns.mean(), episodes), returns.std(), totals[LENGTH].mean())
 
 
 @jax.jit(static_argnums=2)

@@ -1,4 +1,4 @@
-"""Runs that are broken on purpose are named rightly. test_learning.py checks the healthy ones."""
+"""Runs that are broken on purpose are named rightly. Healthy ones raise no alarm."""
 
 import json
 
@@ -10,6 +10,7 @@ from helpers import Counter, quiet
 import jaxrl_course as rl
 from jaxrl_course.analysis.symptoms import RandomPlay, Record, Score, findings
 from jaxrl_course.cli.main import main
+from jaxrl_course.presets.lookup import PRESETS
 
 
 class Poisoned(Counter):
@@ -83,7 +84,7 @@ def test_the_command_line_prints_it(capsys):
 def problems(returns, evaluation, **curves):
     curves = {k: np.array(x, float) for k, x in (curves | {"episode_return": returns}).items()}
     scores = Score(evaluation, 128), Score(returns[-1], 100)
-    random = RandomPlay(Score(20.0, 64), 10.0, False)
+    random = RandomPlay(Score(20.0, 64), 10.0, 20.0)
     return [
         x.problem for x in findings(Record({}, curves, np.nan, *scores, random, False, 1, (0, 100)))
     ]
@@ -100,3 +101,24 @@ def test_a_policy_that_was_lost_or_is_stuck_without_noise_is_named():
     up = np.linspace(20, 500, 25)
     assert problems([*up, *up[::-1] + 40], 60) == ["forgot what it learned"]
     assert problems(np.linspace(20, 500, 50), 15) == [RANDOM]
+
+
+# test_learning.py has the presets for classic control, and `make scores` diagnoses the long ones.
+LONG = ("-v1", "MountainCar", "GridWorld", "MinAtar", "/")
+BANDITS = ("epsilon-greedy", "optimistic", "ucb", "thompson", "gradient-bandit")
+HEALTHY = [
+    *((agent, task) for agent, task in PRESETS if not any(x in task for x in LONG)),
+    *((agent, "Bandit-v0") for agent in BANDITS),
+    *(("linucb", "Recommend-v0"), ("td", "RandomWalk-v0"), ("dpo", "Tokens-v0")),
+    *(
+        ("linear-sarsa", "MountainCar-v0"),
+        ("dyna-q", "GridWorld-v0"),
+        ("round-robin", "Routing-v0"),
+    ),
+]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("agent", "task"), HEALTHY)
+def test_a_healthy_preset_raises_no_alarm(agent, task):
+    assert quiet(agent, task, seeds=range(1000, 1002)).diagnose().to_dict("records") == []
