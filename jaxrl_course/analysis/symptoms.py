@@ -190,7 +190,7 @@ def _useless_critic(run: Record) -> Iterator[Finding]:
     if len(explained) < 10 or not late(run.curve("episode_length")) > 2:
         return
     best = np.quantile(explained, 0.9 if run.gained_little else 1.0)
-    if best < 0.1:
+    if best < 0.1 and run.settings.get("cost_limit") is None:  # Then the cost may be what varies.
         yield Finding(
             "critic explains nothing",
             f"The explained variance stayed under {max(best, 0.01):.2g} for nearly all of the run, "
