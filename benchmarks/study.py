@@ -130,12 +130,13 @@ def tune_beside_sb3() -> dict[str, Any]:
 
 
 def tune_gain() -> dict[str, Any]:
-    """The confirmed winner beside the defaults, on tasks for which the agent has no preset."""
+    """The confirmed winner beside untuned settings, on tasks with no preset."""
+    a2c = {"layer_norm": False, "learning_rate": 3e-3, "entropy_coef": 0.01, "trace_lambda": 0.95}
     found = {}
     for case in ("a2c Acrobot-v1", "ppo Reacher-misc", "a2c Pendulum-v1", "pqn Acrobot-v1"):
         agent, task = case.split()
-        assert rl.preset(agent, task) == rl.preset(agent)
-        study = rl.tune(agent, task, SEARCH["space"], 50_000, 64, 4, progress=False)
+        untuned = rl.preset(agent, stagger_episodes=False, **a2c if agent == "a2c" else {})
+        study = rl.tune(untuned, task, SEARCH["space"], 50_000, 64, 4, progress=False)
         rows = study.summary().drop(columns="task").to_dict("records")
         found[f"{agent}, {task}"] = [study.best, *rows]
     return found

@@ -51,8 +51,9 @@ def collectors() -> dict[str, Any]:
 
 def lag() -> dict[str, Any]:
     sweep = {"vtrace": [True, False], "policy_lag": LAGS}
+    plain = {"layer_norm": False, "stagger_episodes": False, "gamma": 0.99, "entropy_coef": 0.01}
     table = rl.run(
-        "impala",
+        rl.preset("impala", "CartPole-v1", **plain),
         "CartPole-v1",
         400_000,
         range(1000, 1016),

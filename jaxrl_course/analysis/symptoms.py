@@ -190,6 +190,9 @@ def _useless_critic(run: Record) -> Iterator[Finding]:
     if len(explained) < 10 or not late(run.curve("episode_length")) > 2:
         return
     best = np.quantile(explained, 0.9 if run.gained_little else 1.0)
+    loss = run.curve("value_loss")
+    if len(loss) and late(loss) < loss[0] / 10 and not run.gained_little:
+        return  # It fits its targets, and they hardly vary.
     if best < 0.1 and run.settings.get("cost_limit") is None:  # Then the cost may be what varies.
         yield Finding(
             "critic explains nothing",
