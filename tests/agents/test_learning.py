@@ -30,7 +30,7 @@ DEEP = [
     ("agent", "task"),
     [
         pytest.param(*pair, marks=() if pair in QUICK else pytest.mark.slow, id="-".join(pair))
-        for pair in (*DEEP, ("a2c", "Pendulum-v1"))  # The last has no preset: it is the defaults.
+        for pair in DEEP
     ],
 )
 @pytest.mark.trains
@@ -81,6 +81,13 @@ def test_defaults_learn_a_new_small_task(agent):
         agent, task, 50_000 if isinstance(agent, rl.PPO) else 15_000, SEEDS[:20]
     ).returns
     assert np.mean(returns == 16) >= 0.95
+
+
+@pytest.mark.slow
+def test_a2cs_defaults_learn_the_pendulum_on_most_seeds():
+    returns = quiet(rl.A2C(), "Pendulum-v1", 500_000, SEEDS).returns
+    print(f"SCORE a2c's defaults, Pendulum-v1: {np.sum(returns >= -200)}/64 solve")
+    assert np.mean(returns >= -200) >= 0.75
 
 
 @pytest.mark.slow
