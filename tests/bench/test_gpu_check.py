@@ -40,7 +40,7 @@ def test_counts_worked_by_hand():
     ("name", "change", "fault"),
     [
         ("W3", {}, None),
-        ("W3", {"launches": 72.1}, "launches"),
+        ("W3", {"launches": 75.1}, "launches"),
         ("dqn", {"open_loops": 1}, "open_loops"),
         ("reinforce", {"open_loops": 2}, None),
         ("reinforce", {"branches": 1}, "branches"),

@@ -160,6 +160,9 @@ def test_hindsight_names_what_a_task_lacks():
     class Unpaid(Reach):
         compute_reward = rl.Task.compute_reward
 
+        def step(self, place, action, key):
+            return Reach().step(place, action, key)
+
     with pytest.raises(ValueError, match="entries achieved_goal and desired_goal"):
         quiet(rl.DQN(hindsight=4), Counter(), 1)
     with pytest.raises(ValueError, match=r"compute_reward.*which Unpaid lacks"):
