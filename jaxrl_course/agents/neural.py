@@ -76,7 +76,8 @@ class NeuralAgent(Agent):
 
     def _own_networks(self) -> dict[str, Any]:
         """The user's modules, by the settings that hold them."""
-        held = (name for name, x in self.fields().items() if x.metadata.get("rule") is MODULE)
+        fields = self.fields().items()
+        held = (k for k, x in fields if k == "network" or x.metadata.get("rule") is MODULE)
         return {name: module for name in held if (module := getattr(self, name)) is not None}
 
     @property

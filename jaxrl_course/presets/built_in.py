@@ -238,12 +238,7 @@ TUNED: dict[tuple[str, str], dict[str, Any]] = {
     },
     ("reinforce", "GridWorld-v0"): {**_SMALL, "steps": 60_000, "learning_rate": 1e-2},
     ("a2c", "CartPole-v1"): {**_LONG_TRACE, "steps": 800_000},
-    ("a2c", "Pendulum-v1"): {
-        "steps": 500_000,
-        "gamma": 0.98,
-        "learning_rate": 2e-3,
-        "entropy_coef": 0.03,
-    },
+    ("a2c", "Pendulum-v1"): {"steps": 1_000_000, "gamma": 0.98},
     ("impala", "CartPole-v1"): {**_LONG_TRACE, "steps": 800_000},
     ("trpo", "CartPole-v1"): {
         **_SMALL,
