@@ -133,6 +133,24 @@ def test_a_subclass_opens_a_folder_from_before_its_base_had_a_setting(tmp_path):
         rl.load(tmp_path, agent=agent.replace(shared_torso=True))
 
 
+def test_the_call_that_made_a_released_folder_keeps_its_former_defaults(tmp_path):
+    def train(**settings):
+        agent = rl.A2C(hidden=(4,), num_envs=2, **settings)
+        return quiet(agent, "GridWorld-v0", 64, directory=tmp_path, eval_episodes=0)
+
+    former = {"learning_rate": 3e-3, "entropy_coef": 0.01, "trace_lambda": 0.95}
+    first = train(**former, layer_norm=False, stagger_episodes=False)
+    with pytest.raises(ValueError, match="holds a different experiment"):
+        train()  # In today's format, those settings were a choice.
+    manifest = json.loads((tmp_path / "manifest.json").read_text())
+    for name in ("layer_norm", "flatten_images", "initial_std", "critic_network", "bonus_coef"):
+        del manifest["agent"]["settings"][name]
+    (tmp_path / "manifest.json").write_text(json.dumps(manifest))
+    with pytest.warns(UserWarning, match=r"earlier release, and keeps .*layer_norm=False"):
+        assert_identical(train(), first)
+    assert rl.load(tmp_path).agent() == first.agent()
+
+
 def test_a_batch_that_sweeps_a_field_that_has_become_static_is_split(tmp_path):
     def task(kind):
         return type("Ends", (Counter,), {"__annotations__": {"ends_at": kind}, "ends_at": 3})()
