@@ -55,6 +55,15 @@ WORKLOADS: dict[str, dict[str, Any]] = {
         "learning_rate": 1e-3,
     },
     "TD3": {**_PENDULUM, "agent": "td3", "buffer_size": 1024, "learning_rate": 3e-3},
+    "recurrent": {
+        **_PPO,
+        "recurrent": True,
+        "seeds": 8,
+        "num_envs": 16,
+        "rollout_length": 64,
+        "steps": 8192,
+        "learning_rate": 2e-3,
+    },
     # Other sizes and tasks.
     "SAC-one": {**_PENDULUM, "agent": "sac", "seeds": 1, "steps": 16_384, "learning_rate": 3e-3},
     "PPO-deep": {

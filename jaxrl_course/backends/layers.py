@@ -1,7 +1,7 @@
 """The layers of the default networks, in plain JAX. The native kernel is held to these."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxrl_course.backends.cpu.convolution import Images, Kernel, matrix_convolution
+from jaxrl_course.backends.cpu.convolution import Images, Kernel, Strides, matrix_convolution
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "tanh": jnp.tanh,
@@ -36,31 +36,54 @@ class Layer:
     bias: Array
     kind: str = jax.tree.static(default=DENSE)
     activation: str | None = jax.tree.static(default=None)
-    stride: int = jax.tree.static(default=1)
-
-    def then(self, activation: str | None) -> "Layer":
-        return dataclasses.replace(self, activation=activation)
+    strides: Strides = jax.tree.static(default=(1, 1))
+    # A dense layer with no activation may end a residual block of this many layers, itself
+    # included, and add that block's input to its output. Blocks do not overlap.
+    skip: int = jax.tree.static(default=0)
 
     def output_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         """For a batch of `shape`."""
-        sides = zip(shape[1:3], self.weights.shape[:2], strict=True)
-        image = [(n - side) // self.stride + 1 for n, side in sides] if self.convolves else []
+        sides = zip(shape[1:3], self.weights.shape, self.strides, strict=False)
+        image = [(n - side) // stride + 1 for n, side, stride in sides] if self.convolves else []
         return (shape[0], *image, self.weights.shape[-1])
 
     @property
     def convolves(self) -> bool:
         return self.kind == CONVOLUTION
 
-    def __call__(
-        self, x: Float[Array, "B ..."], product: Callable[[Array, Array], Array] = jnp.matmul
-    ) -> Float[Array, "B ..."]:
-        if self.convolves:
-            x = convolve(x, self.weights, self.stride)
-        else:
-            x = x.reshape(x.shape[0], -1)
-            x = normalize(x, self.weights) if self.kind == NORM else product(x, self.weights)
-        x += self.bias
+    def activate(self, x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
         return ACTIVATIONS[self.activation](x) if self.activation else x
+
+
+def joined(parts: Sequence[Float[Array, "B ..."]]) -> Float[Array, "B ..."]:
+    """Several inputs, flattened and side by side. One alone keeps its shape."""
+    return parts[0] if len(parts) == 1 else jnp.concatenate([_flat(x) for x in parts], -1)
+
+
+def in_turn(
+    layers: Sequence[Layer],
+    x: Float[Array, "B ..."],
+    product: Callable[[Array, Array], Array] = jnp.matmul,
+    last_product: Callable[[Array, Array], Array] | None = None,
+) -> Iterator[tuple[Float[Array, "B ..."], Float[Array, "B ..."]]]:
+    """Each layer's output, before its activation and after."""
+    inputs = []
+    for layer in layers:
+        inputs.append(x)
+        if layer.convolves:
+            x = convolve(x, layer.weights, layer.strides)
+        elif layer.kind == NORM:
+            x = normalize(_flat(x), layer.weights)
+        else:
+            x = (len(inputs) == len(layers) and last_product or product)(_flat(x), layer.weights)
+        x += layer.bias
+        if layer.skip:
+            x += _flat(inputs[-layer.skip])
+        yield x, (x := layer.activate(x))
+
+
+def _flat(x: Float[Array, "B ..."]) -> Float[Array, "B size"]:
+    return x.reshape(x.shape[0], -1)
 
 
 def normalize(x: Float[Array, "B size"], gain: Float[Array, "size"]) -> Float[Array, "B size"]:
@@ -70,18 +93,18 @@ def normalize(x: Float[Array, "B size"], gain: Float[Array, "size"]) -> Float[Ar
     return (x - mean) * (jax.lax.rsqrt(variance + 1e-6) * gain)
 
 
-def stock_convolution(x: Images, kernel: Kernel, stride: int) -> Float[Array, "B h w filters"]:
+def stock_convolution(x: Images, kernel: Kernel, strides: Strides) -> Images:
     return jax.lax.conv_general_dilated(
-        x, kernel, (stride, stride), "VALID", dimension_numbers=("NHWC", "HWIO", "NHWC")
+        x, kernel, strides, "VALID", dimension_numbers=("NHWC", "HWIO", "NHWC")
     )
 
 
-def convolve(x: Images, kernel: Kernel, stride: int) -> Float[Array, "B h w filters"]:
+def convolve(x: Images, kernel: Kernel, strides: Strides) -> Images:
     if _exporting.value:
-        return stock_convolution(x, kernel, stride)
+        return stock_convolution(x, kernel, strides)
     return jax.lax.platform_dependent(
         x,
         kernel,
-        cpu=lambda x, kernel: matrix_convolution(x, kernel, stride),
-        default=lambda x, kernel: stock_convolution(x, kernel, stride),
+        cpu=lambda x, kernel: matrix_convolution(x, kernel, strides),
+        default=lambda x, kernel: stock_convolution(x, kernel, strides),
     )

@@ -28,15 +28,15 @@ def spread(tree: Tree, axis: int | None = 0) -> Tree:
     return jax.tree.map(place, tree)
 
 
-def on_each_device(function: Callable[..., Tree], whole: Tree, *rows: Tree) -> Tree:
+def on_each_device(function: Callable[..., Tree], whole: Tree, *rows: Tree, axis: int = 0) -> Tree:
     """`function(whole, *rows)`, for a function that the compiler cannot split by itself.
 
-    When one run has several devices, each takes its share of the rows.
+    When one run has several devices, each takes its share of the rows, which lie along `axis`.
     """
     mesh = jax.sharding.get_abstract_mesh()
     if ENV_AXIS not in mesh.auto_axes:
         return function(whole, *rows)
-    divides = rows and len(rows[0]) % mesh.shape[ENV_AXIS] == 0
-    share = jax.P(ENV_AXIS) if divides else jax.P()
+    divides = rows and rows[0].shape[axis] % mesh.shape[ENV_AXIS] == 0
+    share = jax.P(*[None] * axis, ENV_AXIS) if divides else jax.P()
     shares = (jax.P(), *[share] * len(rows))
     return jax.shard_map(function, in_specs=shares, out_specs=share, check_vma=False)(whole, *rows)

@@ -13,7 +13,7 @@ from jax.sharding import Mesh, NamedSharding, Sharding, SingleDeviceSharding
 from jaxrl_course.agents.agent import Agent
 from jaxrl_course.backends.hardware import Hardware
 from jaxrl_course.backends.sharding import ENV_AXIS
-from jaxrl_course.backends.training import kernel_takes
+from jaxrl_course.backends.training import kernel_in_use
 from jaxrl_course.compiled import loop
 from jaxrl_course.core.trees import nbytes, take
 from jaxrl_course.core.types import Tree
@@ -156,8 +156,7 @@ def shards_envs(agent: Agent, task: Task, devices: int) -> bool:
 def is_native(agent: Any) -> bool:
     """Whether the native kernel does nearly all of the agent's learning."""
     torso = agent._steady and (agent.network or agent.torso())
-    plain = isinstance(torso, Torso) and not torso.recurrent
-    return plain and kernel_takes(torso.hidden, torso.activation)
+    return isinstance(torso, Torso) and kernel_in_use()
 
 
 def size_setting(agent: Agent, name: str, otherwise: int) -> int:

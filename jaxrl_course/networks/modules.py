@@ -3,18 +3,19 @@
 import itertools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from jax.nn.initializers import ones, zeros
-from jaxtyping import Array, Float
+from jax.nn.initializers import lecun_normal, ones, zeros
+from jaxtyping import Array, Bool, Float
 
-from jaxrl_course.backends import random
+from jaxrl_course.backends import gru, random
 from jaxrl_course.backends.layers import CONVOLUTION, NORM, Layer
-from jaxrl_course.backends.training import feed_forward
+from jaxrl_course.backends.training import unroll_gru
 from jaxrl_course.core.types import Key, Tree
+from jaxrl_course.networks.stack import Stack
 from jaxrl_course.networks.user_modules import call_linen
 from jaxrl_course.ops.losses import dueling
 
@@ -39,35 +40,6 @@ def _weights(gain: float) -> Callable[..., Array]:
         return (2 * random.uniform(key, shape) - 1) * gain * math.sqrt(3 / math.prod(shape[:-1]))
 
     return init
-
-
-class Stack(NamedTuple):
-    """An input, and the layers that it will go through. They run best together, in one call."""
-
-    x: Float[Array, "B ..."]
-    layers: tuple[Layer, ...] = ()
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        """Of the output."""
-        shape = self.x.shape
-        for layer in self.layers:
-            shape = layer.output_shape(shape)
-        return shape
-
-    @property
-    def size(self) -> int:
-        """Of one sample's output."""
-        return math.prod(self.shape[1:])
-
-    def add(self, layer: Layer) -> "Stack":
-        return Stack(self.x, (*self.layers, layer))
-
-    def activate(self, activation: str) -> "Stack":
-        return Stack(self.x, (*self.layers[:-1], self.layers[-1].then(activation)))
-
-    def output(self) -> Float[Array, "B size"]:
-        return feed_forward(self.layers, self.x).reshape(self.x.shape[0], self.size)
 
 
 class Dense(nn.Module):
@@ -102,14 +74,14 @@ class ConvNet(nn.Module):
 
     @nn.compact
     def __call__(self, images: Float[Array, "B H W C"]) -> Stack:
-        stack = Stack(images)
+        stack = Stack.of(images)
         for layer in range(images.shape[1]):
             *sides, channels = stack.shape[1:]
             stride = 2 if max(sides) > 16 and min(sides) >= 7 else 1
             shape = (3, 3, channels, self.channels)
             kernel = _parameter(self, f"kernel_{layer}", _weights(1.4), shape)
             bias = _parameter(self, f"bias_{layer}", zeros, (self.channels,))
-            stack = stack.add(Layer(kernel, bias, CONVOLUTION, stride=stride))
+            stack = stack.add(Layer(kernel, bias, CONVOLUTION, strides=(stride, stride)))
             if stride == 1:
                 break
             stack = stack.activate("relu")
@@ -123,9 +95,36 @@ class ResidualBlock(nn.Module):
 
     @nn.compact
     def __call__(self, stack: Stack) -> Stack:
-        x = stack.output()
-        inner = Dense(4 * stack.size, 1.4)(LayerNorm()(Stack(x))).activate(self.activation)
-        return Stack(x + Dense(stack.size, 1.4)(inner).output())
+        inner = Dense(4 * stack.size, 1.4)(LayerNorm()(stack)).activate(self.activation)
+        return Dense(stack.size, 1.4)(inner).change_last(skip=3)
+
+
+class _Gate(nn.Module):
+    initial: Callable[..., Array]
+
+    @nn.compact
+    def __call__(self, inputs: int, size: int, biased: bool) -> tuple[Array, Any]:
+        kernel = _parameter(self, "kernel", self.initial, (inputs, size))
+        return kernel, _parameter(self, "bias", zeros, (size,)) if biased else None
+
+
+class GRUCell(nn.Module):
+    """Flax's GRU, with its parameters' names, and the three gates joined into one product.
+
+    Given `done`, the rows of `x` are every step of some sequences, and it returns a state for each.
+    """
+
+    @nn.compact
+    def __call__(
+        self, x: Float[Array, "rows size"], carry: Float[Array, "B H"], done: Bool[Array, "T B"]
+    ) -> Float[Array, "rows H"]:
+        size = carry.shape[-1]
+        of_x = [_Gate(lecun_normal(), name=f"i{k}")(x.shape[-1], size, True) for k in "rzn"]
+        of_state = [_Gate(_weights(1), name=f"h{k}")(size, size, k == "n") for k in "rzn"]
+        weights, bias = (jnp.concatenate(each, -1) for each in zip(*of_x, strict=True))
+        inputs = Stack.of(x).add(Layer(weights, bias)).output().reshape(*done.shape, 3 * size)
+        cell = gru.Cell(jnp.concatenate([kernel for kernel, _ in of_state], -1), of_state[-1][1])
+        return unroll_gru(cell, inputs, carry, done).reshape(x.shape[0], size)
 
 
 class Torso(nn.Module):
@@ -149,13 +148,13 @@ class Torso(nn.Module):
         return stack.output(), carry
 
     @nn.compact
-    def stack(self, obs: Tree, carry: Tree) -> tuple[Stack, Tree]:
-        """The features, as a stack that an output layer can join."""
+    def stack(self, obs: Tree, carry: Tree, done: Any = None) -> tuple[Stack, Tree]:
+        """The features, as a stack that an output layer can join. For `done`, see `GRUCell`."""
         parts = [
-            ConvNet(layer_norm=self.layer_norm)(x) if is_image(x.shape[1:]) else Stack(x)
+            ConvNet(layer_norm=self.layer_norm)(x) if is_image(x.shape[1:]) else Stack.of(x)
             for x in jax.tree.leaves(obs)
         ]
-        stack = parts[0] if len(parts) == 1 else _joined(*(part.output() for part in parts))
+        stack = parts[0] if len(parts) == 1 else Stack.of(*(part.output() for part in parts))
         if self.residual:
             for before, size in itertools.pairwise((0, *self.hidden)):
                 stack = stack if size == before else Dense(size)(stack)
@@ -167,13 +166,9 @@ class Torso(nn.Module):
                 stack = (LayerNorm()(stack) if self.layer_norm else stack).activate(self.activation)
         if self.recurrent:
             x = stack.output()
-            carry, memory = nn.GRUCell(self.hidden[-1], recurrent_kernel_init=_weights(1))(carry, x)
-            stack = _joined(x, memory)
+            carry = GRUCell()(x, carry, jnp.zeros((1, x.shape[0]), bool) if done is None else done)
+            stack = Stack.of(x, carry)
         return stack, carry
-
-
-def _joined(*parts: Float[Array, "B _"]) -> Stack:
-    return Stack(jnp.concatenate(parts, axis=-1))
 
 
 OUTPUT_LAYER = "Dense_0"  # its name among a Model's parameters
@@ -198,19 +193,21 @@ class Model(nn.Module):
         return torso.initial_carry() if hasattr(torso, "initial_carry") else ()
 
     @nn.compact
-    def __call__(self, obs: Tree, carry: Tree, action: Array | None = None) -> tuple[Tree, Tree]:
+    def __call__(
+        self, obs: Tree, carry: Tree, action: Array | None = None, done: Any = None
+    ) -> tuple[Tree, Tree]:
         if isinstance(self.torso, Torso):
             seen = obs if action is None or self.mixer is not None else (obs, action)
-            stack, carry = self.torso.stack(seen, carry)
+            stack, carry = self.torso.stack(seen, carry, done)
         else:
             x, carry = call_linen(self.torso, obs, carry, action if self.own_critic else None)
-            stack = Stack(x)
+            stack = Stack.of(x)
             if self.own_critic and stack.size == self.outputs == 1:
                 return stack.output(), carry
         if action is not None and self.mixer is not None:
             stack, _ = self.mixer.stack((stack.output(), action), ())
         if self.dueling or self.features:  # The features have two readers.
-            stack = Stack(stack.output())
+            stack = Stack.of(stack.output())
         atoms = self.atoms or 1
         output = Dense(self.outputs * atoms, self.gain)(stack).output()
         if self.dueling:
@@ -222,4 +219,4 @@ class Model(nn.Module):
             size = self.outputs if self.log_std is True else self.log_std
             log_std = _parameter(self, "log_std", zeros, (size,))
             output = jnp.hstack([output, jnp.broadcast_to(log_std, (output.shape[0], size))])
-        return (output, stack.x) if self.features else output, carry
+        return (output, stack.output()) if self.features else output, carry

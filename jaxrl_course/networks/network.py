@@ -14,7 +14,7 @@ from jaxrl_course.core.settings import setting
 from jaxrl_course.core.trees import merge_axes, select, split_axis, take
 from jaxrl_course.core.types import Key, Transition, Tree, action_mask
 from jaxrl_course.networks.inputs import Inputs
-from jaxrl_course.networks.modules import Model
+from jaxrl_course.networks.modules import Model, Torso
 from jaxrl_course.ops import distributions
 
 # On a recent GPU the first two are TF32. On a TPU they are one pass of bfloat16, and three.
@@ -117,9 +117,20 @@ class Neural(Network):
     ) -> tuple[Array, Tree]:
         batch = self.inputs.batch_shape(obs)
         flat = merge_axes((self.encode(obs), carry, action), len(batch))
+        return split_axis(self._apply(*flat), batch)
+
+    def unroll(self, obs: Tree, carry: Tree, done: Bool[Array, "T B"]) -> tuple[Array, Tree]:
+        """Our own torso takes all the steps at once, and loops only where its state is needed."""
+        if not (self.recurrent and isinstance(self.model.torso, Torso)):
+            return super().unroll(obs, carry, done)
+        batch = self.inputs.batch_shape(obs)
+        rows, first = merge_axes(self.encode(obs), len(batch)), merge_axes(carry, len(batch) - 1)
+        ends = jnp.broadcast_to(done.T, batch[::-1]).T.reshape(len(done), -1)
+        return split_axis(self._apply(rows, first, None, ends), batch)
+
+    def _apply(self, *arguments: Tree) -> Any:
         with self._at_its_precision():
-            result: Any = self.model.apply({"params": self.params}, *flat)
-        return split_axis(result, batch)
+            return self.model.apply({"params": self.params}, *arguments)
 
 
 def masked(output: Float[Array, "*batch A"], obs: Tree) -> Float[Array, "*batch A"]:

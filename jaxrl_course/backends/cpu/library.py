@@ -13,7 +13,10 @@ from jaxrl_course.core.errors import InputError
 VARIABLE = "JAXRL_KERNEL"
 OFF = "off"
 LANES = {"portable": 4, "avx2": 8, "avx512": 16}  # the floats in one vector
-HANDLERS = ("jaxrl_forward", "jaxrl_backward", "jaxrl_adam")
+HANDLERS = (
+    *("jaxrl_layers_forward", "jaxrl_layers_backward", "jaxrl_adam"),
+    *("jaxrl_gru_forward", "jaxrl_gru_backward"),
+)
 
 
 @functools.cache

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 from jaxtyping import Array
 
@@ -18,7 +18,8 @@ class Adam(Operation):
     constants: tuple[float, float, float]
     leaves: int
 
-    handler: ClassVar[str | None] = "jaxrl_adam"
+    def handler(self) -> str:
+        return "jaxrl_adam"
 
     def twin(self, *arrays: Array) -> Sequence[Array]:
         n = self.leaves

@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -30,7 +30,9 @@ class Operation:
     lanes: int  # selects a build of the kernel
     batched: int = 0  # how many leading axes `vmap` has put on every array
 
-    handler: ClassVar[str | None] = None  # None if there is only the twin
+    def handler(self) -> str | None:
+        """The name of the kernel's function, or None if there is only the twin."""
+        return None
 
     def twin(self, *arrays: Array) -> Sequence[Array]:
         """The results for one run, in plain JAX."""
@@ -67,14 +69,14 @@ class Operation:
 
     def jvp(self, arrays: Sequence[Array], tangents: Sequence[Any]) -> Any:
         moving = [not isinstance(x, ad.Zero) for x in tangents]
-        function = _holding(self.plain, arrays, moving)
+        function = holding(self.plain, arrays, moving)
         return jax.jvp(function, _chosen(arrays, moving), _chosen(tangents, moving))
 
     def transpose(self, cotangents: Sequence[Array], arrays: Sequence[Any]) -> Sequence[Array]:
         """The cotangents of the arguments that are undefined, in which this is linear."""
         linear = [ad.is_undefined_primal(x) for x in arrays]
         zeros = [jnp.zeros(x.aval.shape, x.aval.dtype) for x in _chosen(arrays, linear)]
-        return jax.vjp(_holding(self.plain, arrays, linear), *zeros)[1](list(cotangents))
+        return jax.vjp(holding(self.plain, arrays, linear), *zeros)[1](list(cotangents))
 
 
 def suits(arrays: Sequence[Array]) -> bool:
@@ -97,7 +99,7 @@ def _merged(chosen: Sequence[Any], others: Sequence[Any], where: Sequence[bool])
     return [chosen.pop(0) if here else x for x, here in zip(others, where, strict=True)]
 
 
-def _holding(function: Callable[..., Any], arrays: Sequence[Any], free: Sequence[bool]) -> Any:
+def holding(function: Callable[..., Any], arrays: Sequence[Any], free: Sequence[bool]) -> Any:
     """`function` of its `free` arguments alone."""
     return lambda *chosen: function(*_merged(chosen, arrays, free))
 
@@ -141,16 +143,16 @@ def _cores_for_each_device(context: Any) -> int:
 
 
 def _lower_for_cpu(context: Any, *values: Any, operation: Operation) -> Any:
-    module = context.module_context
+    module, handler = context.module_context, operation.handler()
     exported = module.lowering_parameters.for_export
-    if operation.handler is None or exported or not _on_one_device(module.axis_context):
+    if handler is None or exported or not _on_one_device(module.axis_context):
         return mlir.lower_fun(_plain)(context, *values, operation=operation)
     shapes = [x.shape[operation.batched :] for x in context.avals_in]
     runs = math.prod(context.avals_in[0].shape[: operation.batched])
     worth = runs * operation.work(*shapes) // WORK_FOR_A_THREAD
     threads = max(1, min(worth, _cores_for_each_device(module.axis_context)))
     shared = {"lanes": operation.lanes, "runs": runs, "threads": threads}
-    rule = jax.ffi.ffi_lowering(operation.handler, operand_output_aliases=operation.aliases())
+    rule = jax.ffi.ffi_lowering(handler, operand_output_aliases=operation.aliases())
     return rule(context, *values, **shared, **operation.attributes(*shapes))
 
 

@@ -4,9 +4,11 @@
 #include "vectors.h"
 
 float sum_of_squares(const float *x, Index count) {
-  Vector total = {};
-  for_vectors(count, [&](Index i, Index n) { total += load(x + i, n) * load(x + i, n); });
-  return sum(total);
+  Vector totals[4] = {};  // One alone would wait for each addition to end.
+  for (; count >= 4 * kLanes; count -= 4 * kLanes)
+    for (Vector &total : totals) total += load(x) * load(x), x += kLanes;
+  for_vectors(count, [&](Index i, Index n) { totals[0] += load(x + i, n) * load(x + i, n); });
+  return sum((totals[0] + totals[1]) + (totals[2] + totals[3]));
 }
 
 void adam(const AdamStep &step, const float *gradient, float *params, float *first, float *second,

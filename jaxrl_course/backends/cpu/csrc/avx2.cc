@@ -26,13 +26,14 @@ Vector smaller(Vector a, Vector b) { return _mm256_min_ps(a, b); }
 Vector root(Vector v) { return _mm256_sqrt_ps(v); }
 
 #include "adam.h"
+#include "gru.h"
 #include "layers.h"
-#include "transpose.h"
 }  // namespace
 
 #if defined(__clang__)
 #pragma clang attribute pop
 #endif
 
-const Kernels kAvx2 = {forward, backward, transpose, sum_of_squares, adam};
+const Kernels kAvx2 = {join, gather, forward, backward, gru_forward, gru_backward,
+                       sum_of_squares, adam};
 #endif

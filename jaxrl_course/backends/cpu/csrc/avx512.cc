@@ -22,13 +22,14 @@ Vector smaller(Vector a, Vector b) { return _mm512_min_ps(a, b); }
 Vector root(Vector v) { return _mm512_sqrt_ps(v); }
 
 #include "adam.h"
+#include "gru.h"
 #include "layers.h"
-#include "transpose.h"
 }  // namespace
 
 #if defined(__clang__)
 #pragma clang attribute pop
 #endif
 
-const Kernels kAvx512 = {forward, backward, transpose, sum_of_squares, adam};
+const Kernels kAvx512 = {join, gather, forward, backward, gru_forward, gru_backward,
+                       sum_of_squares, adam};
 #endif

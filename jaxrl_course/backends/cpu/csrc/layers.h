@@ -1,57 +1,65 @@
-// Each kind of layer, forward and backward, on a block of samples.
+// A stack of layers, forward and backward, on a block of samples.
 #pragma once
 
 #include "product.h"
 
 // Dense: y = x W + b. A convolution is the same, with a row of `x` for each patch.
 
-void dense(const Layer &l, const float *x, float *y, Index rows) {
-  multiply({rows, l.height, l.width, x, l.height, 1, l.weights, l.width, l.bias, 0, y});
+Matrix weights_of(const Layer &l) { return {l.weights, l.width}; }
+
+void add_weights_gradient(Layer &l, Matrix x, const float *dz, Index rows) {
+  const float *start = std::exchange(l.adds, true) ? l.dweights : nullptr;
+  multiply({l.height, rows, l.width, x.transposed(), {dz, l.width}, l.dweights, start});
 }
 
-void dense_weights(const Layer &l, const Gradients &d, const float *x, const float *dy,
-                   Index rows) {
-  static const float one = 1;
-  multiply({l.height, rows, l.width, x, 1, l.height, dy, l.width, d.weights, l.width, d.weights});
-  multiply({1, rows, l.width, &one, 0, 0, dy, l.width, d.bias, 0, d.bias});
-}
+// The padding keeps rows of a length such as 256 from pushing each other out of the cache.
+Matrix patches_of(const Layer &l) { return {l.patches, l.height + kPadding}; }
 
-void dense_inputs(const Layer &l, const Gradients &d, const float *dy, float *dx, Index rows) {
-  multiply({rows, l.width, l.height, dy, l.width, 1, d.transposed, l.height, nullptr, 0, dx});
-}
-
-// Calls `body(place in the image, place among the patches, count)` for each piece of each patch.
+// Calls `body(place in the images, patch, place in it)` for each line of some patches.
 template <typename Body>
-INLINE void for_patches(const Shape l, Body body) {
-  Index line = l.side * l.channels, down = l.outputs / l.width / l.across, place = 0;
-  for (Index i = 0; i < down; i++)
-    for (Index j = 0; j < l.across; j++)
-      for (Index k = 0; k < l.side; k++, place += line) {
-        Index corner = ((i * l.stride + k) * l.image_width + j * l.stride) * l.channels;
-        for_vectors(line, [&](Index at, Index n) { body(corner + at, place + at, n); });
-      }
-}
-
-void gather_patches(const Layer &l, const float *image) {
-  float *patches = l.scratch;
-  for_patches(l, [=](Index from, Index to, Index n) {
-    store(patches + to, load(image + from, n), n);
-  });
-}
-
-void convolution_backward(const Layer &l, const Gradients &d, const float *dy, Index sample) {
-  Index patches = l.outputs / l.width;
-  if (d.weights) {
-    gather_patches(l, l.x + sample * l.inputs);
-    dense_weights(l, d, l.scratch, dy, patches);
+INLINE void for_lines(const Shape l, Index first, Index count, Body body) {
+  Index j = first % l.across, i = first / l.across % l.down, sample = first / l.across / l.down;
+  for (Index patch = 0; patch < count; patch++) {
+    Index corner = sample * l.inputs + i * l.step_down + j * l.step_across;
+    for (Index k = 0; k < l.lines; k++) body(corner + k * l.image_line, patch, k * l.line);
+    if (++j == l.across) j = 0, i++;
+    if (i == l.down) i = 0, sample++;
   }
-  if (!d.x) return;
-  float *image = d.x + sample * l.inputs;
-  dense_inputs(l, d, dy, l.scratch, patches);
-  std::memset(image, 0, l.inputs * sizeof(float));
-  for_patches(l, [&](Index to, Index from, Index n) {
-    store(image + to, load(image + to, n) + load(l.scratch + from, n), n);
+}
+
+void gather_patches(const Layer l, Index first, Index count) {
+  for_lines(l, first, count, [&](Index from, Index patch, Index to) {
+    copy_padded(l.x + from, l.patches + patch * patches_of(l).down + to, l.line);
   });
+}
+
+void convolve(const Layer &l, Index samples) {
+  for (Index first = 0, all = samples * l.down * l.across; first < all; first += kPatches) {
+    Index rows = std::min(kPatches, all - first), at = first * l.width;
+    gather_patches(l, first, rows);
+    multiply({rows, l.height, l.width, patches_of(l), weights_of(l), l.y + at, nullptr, l.bias,
+              {l.activation, l.slopes ? l.slopes + at : nullptr}});
+  }
+}
+
+void convolve_backward(Layer &l, const float *dz, float *dx, Index samples) {
+  if (dx) std::fill_n(dx, samples * l.inputs, 0.0f);
+  for (Index first = 0, all = samples * l.down * l.across; first < all; first += kPatches) {
+    Index rows = std::min(kPatches, all - first);
+    if (l.dweights) {
+      gather_patches(l, first, rows);
+      add_weights_gradient(l, patches_of(l), dz + first * l.width, rows);
+    }
+    if (!dx) continue;
+    multiply({rows, l.width, l.height, {dz + first * l.width, l.width}, weights_of(l).transposed(),
+              l.patches, nullptr, nullptr, {}, &l.transposed});
+    for_lines(l, first, rows, [&](Index to, Index patch, Index from) {
+      const float *line = l.patches + patch * l.height + from;
+      for_vectors(l.line, [&](Index i, Index n) {
+        store(dx + to + i, load(dx + to + i, n) + load(line + i, n), n);
+      });
+    });
+  }
 }
 
 // Layer normalisation: y = (x - mean) * scale * weights + bias, with Flax's variance and epsilon.
@@ -70,73 +78,94 @@ INLINE Spread spread_of(const float *x, Index size) {
   return {mean, 1 / __builtin_sqrtf((variance < 0 ? 0 : variance) + 1e-6f)};
 }
 
-void norm(const Layer l, const float *x, float *y) {
-  Spread s = spread_of(x, l.inputs);
-  for_vectors(l.inputs, [&](Index i, Index n) {
-    Vector gain = s.scale * load(l.weights + i, n);
-    store(y + i, (load(x + i, n) - s.mean) * gain + load(l.bias + i, n), n);
-  });
-}
-
-void norm_backward(const Layer l, const Gradients d, const float *dy, Index sample) {
-  const float *x = l.x + sample * l.inputs;
-  Spread s = spread_of(x, l.inputs);
-  Vector total = {}, along = {};
-  for_vectors(l.inputs, [&](Index i, Index n) {
-    Vector unit = (load(x + i, n) - s.mean) * s.scale, g = load(dy + i, n);
-    if (d.weights) {
-      store(d.weights + i, load(d.weights + i, n) + g * unit, n);
-      store(d.bias + i, load(d.bias + i, n) + g, n);
-    }
-    g *= load(l.weights + i, n);
-    total += g, along += g * unit;
-  });
-  if (!d.x) return;
-  // What would only shift the sample, or only stretch it, is undone by the normalisation.
-  float shift = sum(total) / l.inputs, stretch = sum(along) / l.inputs;
-  for_vectors(l.inputs, [&](Index i, Index n) {
-    Vector unit = (load(x + i, n) - s.mean) * s.scale, g = load(dy + i, n) * load(l.weights + i, n);
-    store(d.x + sample * l.inputs + i, (g - shift - unit * stretch) * s.scale, n);
-  });
-}
-
-// A whole layer. Both activations have a slope that their output gives.
-
-void forward(const Layer &l, Index samples) {
-  if (l.kind == kDense) dense(l, l.x, l.y, samples);
-  for (Index s = 0; l.kind == kNorm && s < samples; s++)
-    norm(l, l.x + s * l.inputs, l.y + s * l.outputs);
-  for (Index s = 0; l.kind == kConvolution && s < samples; s++) {
-    gather_patches(l, l.x + s * l.inputs);
-    dense(l, l.scratch, l.y + s * l.outputs, l.outputs / l.width);
+void normalize(const Layer &l, Index samples) {
+  for (Index at = 0; at < samples * l.inputs; at += l.inputs) {
+    Spread s = spread_of(l.x + at, l.inputs);
+    for_vectors(l.inputs, [&](Index i, Index n) {
+      Vector gain = s.scale * load(l.weights + i, n);
+      store(l.y + at + i, (load(l.x + at + i, n) - s.mean) * gain + load(l.bias + i, n), n);
+    });
   }
-
-  float *y = l.y;
-  Index size = samples * l.outputs;
-  if (l.activation == kTanh)
-    for_vectors(size, [=](Index i, Index n) { store(y + i, tanh_of(load(y + i, n)), n); });
-  if (l.activation == kRelu)
-    for_vectors(size, [=](Index i, Index n) { store(y + i, larger(Vector{}, load(y + i, n)), n); });
+  activate(l.activation, l.y, l.slopes, samples * l.outputs);
 }
 
-void backward(const Layer &l, const Gradients &d, Index samples) {
-  const float *y = l.y, *outer = d.y;
-  float *inner = d.inner;
-  Index size = samples * l.outputs;
-  if (l.activation == kTanh)
-    for_vectors(size, [=](Index i, Index n) {
-      Vector out = load(y + i, n);
-      store(inner + i, load(outer + i, n) * (1.0f - out * out), n);
+void normalize_backward(Layer &l, const float *dz, float *dx, Index samples) {
+  if (l.dweights && !std::exchange(l.adds, true)) std::fill_n(l.dweights, l.inputs, 0.0f);
+  for (Index at = 0; at < samples * l.inputs; at += l.inputs) {
+    Spread s = spread_of(l.x + at, l.inputs);
+    auto unit = [&](Index i, Index n) { return (load(l.x + at + i, n) - s.mean) * s.scale; };
+    Vector total = {}, along = {};
+    for_vectors(l.inputs, [&](Index i, Index n) {
+      Vector u = unit(i, n), g = load(dz + at + i, n);
+      if (l.dweights) store(l.dweights + i, load(l.dweights + i, n) + g * u, n);
+      g *= load(l.weights + i, n);
+      total += g, along += g * u;
     });
-  if (l.activation == kRelu)
-    for_vectors(size, [=](Index i, Index n) {
-      store(inner + i, load(y + i, n) > 0.0f ? load(outer + i, n) : Vector{}, n);
+    if (!dx) continue;
+    // What would only shift the sample, or only stretch it, is undone by the normalisation.
+    float shift = sum(total) / l.inputs, stretch = sum(along) / l.inputs;
+    for_vectors(l.inputs, [&](Index i, Index n) {
+      Vector g = load(dz + at + i, n) * load(l.weights + i, n);
+      store(dx + at + i, (g - shift - unit(i, n) * stretch) * s.scale, n);
     });
-  const float *dy = l.activation == kNone ? outer : inner;
+  }
+}
 
-  if (l.kind == kDense && d.weights) dense_weights(l, d, l.x, dy, samples);
-  if (l.kind == kDense && d.x) dense_inputs(l, d, dy, d.x, samples);
-  for (Index s = 0; l.kind == kNorm && s < samples; s++) norm_backward(l, d, dy + s * l.outputs, s);
-  for (Index s = 0; l.kind == kConvolution && s < samples; s++)
-    convolution_backward(l, d, dy + s * l.outputs, s);
+// The whole stack.
+
+void join(const Part *parts, Index count, Index samples, float *x) {
+  for (Index row = 0; row < samples; row++)
+    for (const Part *part = parts; part < parts + count; x += part++->width)
+      copy_padded(part->data + row * part->width, x, part->width);
+}
+
+void gather(const float *from, const Index *rows, Index count, Index width, float *to) {
+  for (Index i = 0; i < count; i++) copy_padded(from + rows[i] * width, to + i * width, width);
+}
+
+void forward(const Layer *layers, Index depth, Index samples) {
+  for (Index i = 0; i < depth; i++) {
+    const Layer &l = layers[i];
+    if (l.kind == kNorm) normalize(l, samples);
+    if (l.kind == kConvolution) convolve(l, samples);
+    if (l.kind == kDense)
+      multiply({samples, l.height, l.width, {l.x, l.height}, weights_of(l), l.y,
+                l.skip ? layers[i + 1 - l.skip].x : nullptr, l.bias, {l.activation, l.slopes}});
+  }
+}
+
+const float *saved_by(const Layer &l) { return saves_slopes(l.activation) ? l.slopes : l.y; }
+
+// Takes `dy` back through a layer's activation, and adds it to the gradient of the bias.
+const float *unactivated(const Layer &l, const float *dy, Index samples) {
+  chain(l.activation, dy, saved_by(l), l.dz, l.dbias, samples * (l.outputs / l.width), l.width);
+  return l.activation == kNone ? dy : l.dz;
+}
+
+// `dx` has the gradients of the input's parts, and a null for each that nobody wants. There are
+// several only before a dense layer that begins no residual block.
+void backward(Layer *layers, Index depth, Index samples, const float *dy, const Part *dx,
+              Index parts) {
+  const float *dz = unactivated(layers[depth - 1], dy, samples), *skipped = nullptr;
+  for (Index i = depth - 1, block_begins = -1; i >= 0; i--) {
+    Layer &l = layers[i];
+    if (l.skip) skipped = dz, block_begins = i + 1 - l.skip;
+    const float *also = i == block_begins ? skipped : nullptr;
+    float *below = i ? layers[i - 1].dz : dx->data;
+    bool finished = i == 0;
+    if (l.kind == kDense) {
+      if (l.dweights) add_weights_gradient(l, {l.x, l.height}, dz, samples);
+      Product p = {samples, l.width, l.height, {dz, l.width}, weights_of(l).transposed(), below, also};
+      if (i && (finished = layers[i - 1].kind != kConvolution))
+        p.finish = {layers[i - 1].activation, nullptr, saved_by(layers[i - 1]), layers[i - 1].dbias};
+      if (i || parts == 1) p.kept = &l.transposed;
+      if (i) multiply(p);
+      for (Index j = 0; i == 0 && j < parts; p.b = p.b.from(0, dx[j++].width))
+        if (p.width = dx[j].width, p.c = dx[j].data; p.c) multiply(p);
+    } else {
+      (l.kind == kNorm ? normalize_backward : convolve_backward)(l, dz, below, samples);
+      for (Index j = 0; also && below && j < samples * l.inputs; j++) below[j] += also[j];
+    }
+    dz = finished ? below : unactivated(layers[i - 1], below, samples);
+  }
 }

@@ -25,8 +25,9 @@ Vector root(Vector v) {
 }
 
 #include "adam.h"
+#include "gru.h"
 #include "layers.h"
-#include "transpose.h"
 }  // namespace
 
-const Kernels kPortable = {forward, backward, transpose, sum_of_squares, adam};
+const Kernels kPortable = {join, gather, forward, backward, gru_forward, gru_backward,
+                       sum_of_squares, adam};

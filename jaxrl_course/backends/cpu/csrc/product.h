@@ -1,117 +1,112 @@
-// The matrix product that every layer uses, computed in tiles that fit the vector registers.
+// The matrix product that every layer uses, cut into pieces that stay in the nearest cache.
 #pragma once
 
-#include "vectors.h"
+#include "tiles.h"
 
-// c = start + a b, where `a` is height x depth and `b` is depth x width.
-struct Product {
-  Index height, depth, width;
-  const float *a;
-  Index a_down, a_across;  // its strides, so that a transposed `a` needs no copy
-  const float *b;
-  Index b_down;
-  const float *start;  // null for zeros
-  Index start_down;    // 0 repeats one row, such as a bias
-  float *c;
+constexpr Index kStrip = kTileVectors * kLanes, kNarrow = kLanes > 4 ? 4 : 3;
+constexpr Index kSlice = std::min<Index>(128, 4096 / kStrip);  // terms of a sum, at a time
 
-  float first(Index row, Index column) const {
-    return start ? start[row * start_down + column] : 0;
+// Zipping a square's upper half with its lower half, log2(kLanes) times, transposes it.
+INLINE void transpose_square(const float *from, Index from_down, float *to) {
+  Vector rows[kLanes], zipped[kLanes];
+  for (int i = 0; i < kLanes; i++) rows[i] = load(from + i * from_down);
+#pragma GCC unroll 4
+  for (int round = 1; round < kLanes; round *= 2) {
+    for (int i = 0; i < kLanes / 2; i++) {
+      zipped[2 * i] = zip<0>(rows[i], rows[i + kLanes / 2]);
+      zipped[2 * i + 1] = zip<kLanes / 2>(rows[i], rows[i + kLanes / 2]);
+    }
+    for (int i = 0; i < kLanes; i++) rows[i] = zipped[i];
   }
-};
-
-// `last` is how many lanes of the tile's last vector are in use.
-template <int Rows, int Vectors>
-INLINE void tile(const Product &p, Index row, Index column, Index last) {
-  Vector sums[Rows][Vectors] = {};
-  for (int r = 0; r < Rows && p.start; r++)
-    for (int v = 0; v < Vectors; v++) {
-      const float *start = p.start + (row + r) * p.start_down + column;
-      sums[r][v] = load(start + v * kLanes, v + 1 < Vectors ? kLanes : last);
-    }
-
-  const float *a = p.a + row * p.a_down, *b = p.b + column;
-  Index left = p.depth;
-  do {
-    Vector across[Vectors];
-    for (int v = 0; v < Vectors; v++)
-      across[v] = load(b + v * kLanes, v + 1 < Vectors ? kLanes : last);
-    for (int r = 0; r < Rows; r++)
-      for (int v = 0; v < Vectors; v++) sums[r][v] += a[r * p.a_down] * across[v];
-    a += p.a_across, b += p.b_down;
-  } while (--left);
-
-  for (int r = 0; r < Rows; r++)
-    for (int v = 0; v < Vectors; v++) {
-      float *c = p.c + (row + r) * p.width + column;
-      store(c + v * kLanes, sums[r][v], v + 1 < Vectors ? kLanes : last);
-    }
+  for (int i = 0; i < kLanes; i++) store(to + i * kStrip, rows[i]);
 }
 
-// One strip of columns from `row` down: tall tiles first, and shorter ones for the rest.
-template <int Rows, int Vectors, bool Whole>
-void strip(const Product p, Index row, Index column) {
-  Index last = Whole ? kLanes : p.width & (kLanes - 1);
-  for (; row + Rows <= p.height; row += Rows) tile<Rows, Vectors>(p, row, column, last);
-  if constexpr (Rows > 1)
-    if (row < p.height) strip<(Rows > 4 ? 4 : Rows / 2), Vectors, Whole>(p, row, column);
+// Copies a strip of `b`, stored by rows or by columns, to rows of `kStrip`.
+void pack(Matrix b, Index depth, Index width, float *to) {
+  if (b.across == 1) {
+    for (Index k = 0; k < depth; k++) copy_padded(b.from(k, 0).data, to + k * kStrip, width);
+    return;
+  }
+  Index rows = depth - depth % kLanes, columns = width - width % kLanes;
+  for (Index j = 0; j < columns; j += kLanes)
+    for (Index k = 0; k < rows; k += kLanes)
+      transpose_square(b.from(k, j).data, b.across, to + k * kStrip + j);
+  for (Index k = 0; k < depth; k++)
+    for (Index j = k < rows ? columns : 0; j < width; j++) to[k * kStrip + j] = *b.from(k, j).data;
 }
 
-// Wide strips first. The narrowest has one sum to a row, and takes more rows to stay busy.
-template <int Vectors = kTileVectors>
-void strips(const Product &p, Index column = 0) {
-  constexpr int rows = Vectors > 1 ? kTileRows : 8;
-  for (; column + Vectors * kLanes <= p.width; column += Vectors * kLanes)
-    strip<rows, Vectors, true>(p, 0, column);
-  if (p.width - column > (Vectors - 1) * kLanes) return strip<rows, Vectors, false>(p, 0, column);
-  if constexpr (Vectors > 1) strips<Vectors - 1>(p, column);
+// Tiles read a strip of `b` where it lies, unless it is stored by columns, or its rows are so far
+// apart that they would push each other out of the cache.
+void wide(const Product &whole) {
+  alignas(64) float near[kSlice * kStrip];
+  bool packs = whole.b.across != 1 || (whole.b.down % 128 == 0 && whole.height >= 24);
+  Strips *kept = whole.kept && whole.kept->data ? whole.kept : nullptr;
+  float *next = kept ? kept->data : near;
+  Product p = whole;
+  for (Index k = 0; k < whole.depth; k += kSlice) {
+    p.depth = std::min(kSlice, whole.depth - k), p.a = whole.a.from(0, k);
+    p.finish = k + kSlice < whole.depth ? Finish{} : whole.finish;
+    for (Index column = 0; column < p.width; column += kStrip) {
+      Index width = std::min(kStrip, p.width - column);
+      p.b = whole.b.from(k, column);
+      if (packs) {
+        if (!(kept && kept->ready)) pack(p.b, p.depth, width, next);
+        p.b = {next, kStrip}, next += kept ? p.depth * kStrip : 0;
+      }
+      strip(p, column, width);
+    }
+    p.start = p.c, p.bias = nullptr;
+  }
+  if (kept) kept->ready = true;
 }
 
 // An output layer has too few columns to fill a vector, so the vectors run along `a` instead.
-constexpr Index kSlice = 128, kNarrow = kLanes > 4 ? 4 : 3;
 
-// For an `a` stored by rows: each number of `c` is a dot product.
+// For an `a` stored by rows: each number of `c` is a dot product, and a vector holds several rows.
+template <int Width = kNarrow>
 void narrow_by_rows(const Product p) {
-  alignas(64) float column[kSlice];
-  for (Index j = 0; j < p.width; j++) {
-    for (Index k = 0; k < p.depth; k++) column[k] = p.b[k * p.width + j];
-    for (Index row = 0; row < p.height; row += 4) {
-      Index rows = p.height - row < 4 ? p.height - row : 4;
-      Vector sums[4] = {};
-      for_vectors(p.depth, [&](Index k, Index n) {
-        for (int r = 0; r < 4; r++)
-          sums[r] += load(p.a + (row + (r < rows ? r : 0)) * p.a_down + k, n) * load(column + k, n);
+  if constexpr (Width > 1)
+    if (p.width < Width) return narrow_by_rows<Width - 1>(p);
+  constexpr int kRows = kLanes / Width, kTerms = 256;
+  alignas(64) float columns[Width][kTerms];
+  Vector bias = {};
+  for (int i = 0; i < kLanes && p.bias; i++) bias[i] = p.bias[i % Width];
+  const float *start = p.start;
+  for (Index k = 0; k < p.depth; k += kTerms, start = p.c, bias = Vector{}) {
+    Index depth = std::min<Index>(kTerms, p.depth - k);
+    for (Index i = 0; i < depth; i++)
+      for (int j = 0; j < Width; j++) columns[j][i] = *p.b.from(k + i, j).data;
+    for (Index top = 0; top < p.height; top += kRows) {
+      Index rows = std::min<Index>(kRows, p.height - top), at = top * Width;
+      Vector sums[kLanes] = {};
+      for_vectors(depth, [&](Index i, Index n) ALWAYS {
+        const float *a = p.a.from(top, k + i).data;
+#pragma GCC unroll 16
+        for (int r = 0; r < kRows; a += ++r < rows ? p.a.down : 0)
+          for (int j = 0; j < Width; j++) sums[r * Width + j] += load(a, n) * load(columns[j] + i, n);
       });
-      Four totals = sum_of_each(sums);
-      for (int r = 0; r < 4; r++)
-        if (r < rows) p.c[(row + r) * p.width + j] = p.first(row + r, j) + totals[r];
+      Vector totals = bias + sum_of_each(sums, std::make_integer_sequence<int, kLanes>());
+      store(p.c + at, start ? totals + load(start + at, rows * Width) : totals, rows * Width);
     }
   }
 }
 
-// For an `a` stored by columns: the transposed product, which is wide.
+// For an `a` stored by columns: the transposed product, which is wide. It has no bias.
 void narrow_by_columns(const Product p) {
   alignas(64) float flipped[kNarrow * kSlice];
   for (Index top = 0; top < p.height; top += kSlice) {
-    Index rows = p.height - top < kSlice ? p.height - top : kSlice;
-    strips({p.width, p.depth, rows, p.b, 1, p.width, p.a + top, p.a_across, nullptr, 0, flipped});
+    Index rows = std::min(kSlice, p.height - top);
+    wide({p.width, p.depth, rows, p.b.transposed(), p.a.from(top, 0).transposed(), flipped});
     for (Index j = 0; j < p.width; j++)
-      for (Index r = 0; r < rows; r++)
-        p.c[(top + r) * p.width + j] = p.first(top + r, j) + flipped[j * rows + r];
+      for (Index r = 0, at = top * p.width + j; r < rows; r++, at += p.width)
+        p.c[at] = (p.start ? p.start[at] : 0) + flipped[j * rows + r];
   }
 }
 
-// A long sum goes in slices, so that a strip of `b` stays in the nearest cache.
-void multiply(Product p) {
-  for (Index left = p.depth;; left -= kSlice) {
-    p.depth = left < kSlice ? left : kSlice;
-    if (p.width <= kNarrow && p.a_across == 1)
-      narrow_by_rows(p);
-    else if (p.width <= kNarrow && p.a_down == 1)
-      narrow_by_columns(p);
-    else
-      strips(p);
-    if (left <= kSlice) return;
-    p.a += kSlice * p.a_across, p.b += kSlice * p.b_down;
-    p.start = p.c, p.start_down = p.width;
-  }
+void multiply(const Product &p) {
+  if (p.width > kNarrow) return wide(p);
+  p.a.across == 1 ? narrow_by_rows(p) : narrow_by_columns(p);
+  const Finish &f = p.finish;
+  if (f.saved) return chain(f.activation, p.c, f.saved, p.c, f.sums, p.height, p.width);
+  activate(f.activation, p.c, f.slopes, p.height * p.width);
 }

@@ -1,0 +1,103 @@
+// A strip of a matrix product, computed in tiles that fit the vector registers.
+#pragma once
+
+#include "activations.h"
+
+// The strides let a transposed matrix stay as it lies.
+struct Matrix {
+  const float *data;
+  Index down, across = 1;
+
+  Matrix from(Index row, Index column) const {
+    return {data + row * down + column * across, down, across};
+  }
+  Matrix transposed() const { return {data, across, down}; }
+};
+
+// What is done to a product as it is stored. Forward, that is the activation. Backward, it is the
+// chain rule of the layer below, and the sum that is the gradient of that layer's bias.
+struct Finish {
+  Activation activation = kNone;
+  float *slopes = nullptr;
+  const float *saved = nullptr;  // not null means backward
+  float *sums = nullptr;
+};
+
+// c = finish(bias + start + a b), where `a` is height x depth and `b` is depth x width.
+// `start`, `slopes` and `saved` lie as `c` does.
+struct Product {
+  Index height, depth, width;
+  Matrix a, b;
+  float *c;
+  const float *start = nullptr, *bias = nullptr;
+  Finish finish = {};
+  Strips *kept = nullptr;
+};
+
+// Rows from `row` on, of the columns from `column` on. `b` is those columns' own strip, and `last`
+// is how many lanes of the last vector are in use.
+template <int Rows, int Vectors>
+INLINE void tile(const Product &p, Index row, Index column, Index last) {
+  const Index down = p.width, corner = row * down + column;
+  Vector sums[Rows][Vectors];
+  auto each = [&](auto body) ALWAYS {
+#pragma GCC unroll 8
+    for (int r = 0; r < Rows; r++)
+#pragma GCC unroll 4
+      for (int v = 0; v < Vectors; v++)
+        body(sums[r][v], corner + r * down + v * kLanes, v, v + 1 < Vectors ? kLanes : last);
+  };
+  Vector across[Vectors] = {};
+  for (int v = 0; v < Vectors && p.bias; v++)
+    across[v] = load(p.bias + column + v * kLanes, v + 1 < Vectors ? kLanes : last);
+  each([&](Vector &sum, Index, int v, Index) { sum = across[v]; });
+  if (p.start) each([&](Vector &sum, Index at, int, Index n) { sum += load(p.start + at, n); });
+
+  const float *a = p.a.data + row * p.a.down, *b = p.b.data;
+  Index left = p.depth;
+  do {
+    for (int v = 0; v < Vectors; v++)
+      across[v] = load(b + v * kLanes, v + 1 < Vectors ? kLanes : last);
+    for (int r = 0; r < Rows; r++)
+      for (int v = 0; v < Vectors; v++) sums[r][v] += a[r * p.a.down] * across[v];
+    a += p.a.across, b += p.b.down;
+  } while (--left);
+
+  const Finish &f = p.finish;
+  if (f.saved) {
+    with_chain_rule(f.activation, [&](auto rule) ALWAYS {
+      Vector totals[Vectors] = {};
+      each([&](Vector sum, Index at, int v, Index n) {
+        sum = rule(sum, load(f.saved + at, n));
+        store(p.c + at, sum, n), totals[v] += sum;
+      });
+      for (int v = 0; v < Vectors && f.sums; v++) {
+        Index at = column + v * kLanes, n = v + 1 < Vectors ? kLanes : last;
+        store(f.sums + at, load(f.sums + at, n) + totals[v], n);
+      }
+    });
+  } else {
+    with_activation(f.activation, f.slopes, [&](auto function) ALWAYS {
+      each([&](Vector sum, Index at, int, Index n) ALWAYS { store(p.c + at, function(sum, at, n), n); });
+    });
+  }
+}
+
+// Tall tiles first, and shorter ones for the rest. Two of four rows beat one of six and one of two.
+template <int Rows, int Vectors, bool Whole>
+void tiles(const Product &p, Index row, Index column) {
+  Index last = Whole ? kLanes : p.width % kLanes;
+  for (; row + Rows <= p.height && !(Rows == 6 && row + 8 == p.height); row += Rows)
+    tile<Rows, Vectors>(p, row, column, last);
+  if constexpr (Rows > 1)
+    if (row < p.height) tiles<(Rows > 4 ? 4 : Rows / 2), Vectors, Whole>(p, row, column);
+}
+
+// The narrowest strip has one sum to a row, and takes more rows to stay busy.
+template <int Vectors = kTileVectors>
+void strip(const Product &p, Index column, Index width) {
+  constexpr int rows = Vectors > 1 ? kTileRows : 8;
+  if (width == Vectors * kLanes) return tiles<rows, Vectors, true>(p, 0, column);
+  if (width > (Vectors - 1) * kLanes) return tiles<rows, Vectors, false>(p, 0, column);
+  if constexpr (Vectors > 1) strip<Vectors - 1>(p, column, width);
+}
