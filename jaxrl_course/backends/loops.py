@@ -74,6 +74,14 @@ def branch(condition: Any, if_true: Callable[[], Tree], if_false: Callable[[], T
     return jax.lax.cond(condition, if_true, if_false)
 
 
+def seldom(due: Bool[Array, ""], change: Callable[[Tree], Tree], tree: Tree) -> Tree:
+    """`change(tree)`, which must change nothing unless it is `due`. A CPU then skips the work."""
+    if traced_for().waits_for_host:
+        return change(tree)
+    # A loop of one trip or none works in place, where a branch would copy the tree.
+    return jax.lax.while_loop(lambda x: x[0], lambda x: (False, change(x[1])), (_in_any_run(due), tree))[1]
+
+
 def bounded_while(goes_on: Condition, trip: Callable[[Tree], Tree], carry: Tree, most: int) -> Tree:
     """`jax.lax.while_loop`, for `most` trips or fewer. An accelerator pays for all of them."""
     if traced_for().waits_for_host:

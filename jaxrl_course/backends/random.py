@@ -88,7 +88,7 @@ def permutations(key: Key, count: int, size: int) -> Int[Array, "count size"]:
             row = _wrap(row + down[turn].at[column].get(mode="promise_in_bounds"), rows)
         return row * columns + column
 
-    return jax.vmap(shuffle)(across, down)
+    return once(jax.vmap(shuffle), across, down)
 
 
 def _wrap(index: Int[Array, "n"], size: int) -> Int[Array, "n"]:

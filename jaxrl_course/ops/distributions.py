@@ -152,9 +152,9 @@ class SquashedGaussian(Gaussian):
 
     def sample_and_log_prob(self, output: Output, noise: Array) -> tuple[Array, PerSample]:
         """Uses the value from before the squash, which stays exact where tanh saturates."""
-        raw = super().sample(output, noise)
-        log_prob = _normal_log_prob(noise, self.parameters(output)[1])
-        return jnp.tanh(raw), log_prob - _log_tanh_slope(raw)
+        mean, log_std = kernels.once(self.parameters, output)
+        raw = mean + jnp.exp(log_std) * noise
+        return jnp.tanh(raw), _normal_log_prob(noise, log_std) - _log_tanh_slope(raw)
 
     def log_prob(self, output: Output, action: Array) -> PerSample:
         raw = jnp.arctanh(jnp.clip(action, -1 + 1e-6, 1 - 1e-6))
@@ -196,4 +196,4 @@ def _normal_log_prob(z: Array, log_std: Array) -> PerSample:
 
 
 def _log_tanh_slope(x: Array) -> PerSample:
-    return (2 * (math.log(2) - x - jax.nn.softplus(-2 * x))).sum(-1)
+    return (2 * (math.log(2) - abs(x) - jnp.log(1 + jnp.exp(-2 * abs(x))))).sum(-1)

@@ -98,7 +98,7 @@ class Replay(NamedTuple):
 
     def draw_uniform(self, key: Key, count: int) -> Int[Array, "count"]:
         written = jnp.minimum(self.iteration + 1, self.rows) * self.num_envs
-        return random.integers(key, (count,), written)
+        return once(lambda key, below: random.integers(key, (count,), below), key, written)
 
     def window(self, index: Int[Array, "N"], n_steps: int) -> tuple[Transition, Bool[Array, "n N"]]:
         """`n_steps` steps of one env from each `index`, and the flags at which a window stops.

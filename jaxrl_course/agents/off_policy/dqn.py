@@ -12,6 +12,7 @@ from jaxrl_course.agents.neural import loss_and_metrics
 from jaxrl_course.agents.off_policy import retrace
 from jaxrl_course.agents.off_policy.replay_agent import OffPolicyAgent
 from jaxrl_course.backends.kernels import argmax
+from jaxrl_course.backends.loops import seldom
 from jaxrl_course.backends.random import fan_out
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.settings import COUNT, FRACTION, POSITIVE, UNIT, Rule, one_of, setting
@@ -201,8 +202,9 @@ class DQN(OffPolicyAgent):
 
     def move_target(self, state: State) -> State:
         elapsed = state.extra["since_target"] + self.num_envs
-        share = self.tau * (elapsed >= self.target_period)
-        target = optax.incremental_update(state.params, state.target, share)
+        due = elapsed >= self.target_period
+        share = self.tau * due
+        target = seldom(due, lambda x: optax.incremental_update(state.params, x, share), state.target)
         return with_extra(state._replace(target=target), since_target=elapsed % self.target_period)
 
     @property

@@ -6,6 +6,7 @@ slow to start. A longer axis takes the usual call.
 
 import functools
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
@@ -28,9 +29,17 @@ def argmax(x: Float[Array, "*batch A"]) -> Int[Array, "*batch"]:
     return index
 
 
+@jax.custom_jvp
 def pick(values: Float[Array, "*batch A"], action: Array) -> Float[Array, "*batch"]:
-    """values[action]. Its gradient is a select, where indexing would need a slow scatter."""
+    """values[action]. Its gradient is one product, where indexing would need a slow scatter."""
     if values.shape[-1] <= _SHORT:
         columns = (jnp.where(action == i, values[..., i], 0.0) for i in range(values.shape[-1]))
         return functools.reduce(jnp.add, columns)
     return jnp.where(jnp.arange(values.shape[-1]) == action[..., None], values, 0.0).sum(-1)
+
+
+@pick.defjvp
+def _(arrays: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    values, action = arrays
+    chosen = jax.nn.one_hot(action, values.shape[-1], dtype=values.dtype)
+    return pick(values, action), (chosen * tangents[0]).sum(-1)
