@@ -71,7 +71,7 @@ def beside_bare_steps(id: str, rollouts: int) -> dict[str, float]:
         with fast_paths():
             lowered = jax.jit(several).lower(policy, state.lanes)
         where = {"platform": jax.default_backend(), "hardware": Hardware.current()}
-        compiled = compile_program(lowered, brief=False, native=is_native(agent), **where)
+        compiled = compile_program(lowered, brief=False, native=is_native(agent, task), **where)
         envs = [state.lanes]
 
         def play() -> Any:

@@ -20,7 +20,10 @@ class Cell(NamedTuple):
 
 
 def unroll(
-    cell: Cell, inputs: Float[Array, "T B 3*H"], first: Float[Array, "B H"], done: Bool[Array, "T B"]
+    cell: Cell,
+    inputs: Float[Array, "T B 3*H"],
+    first: Float[Array, "B H"],
+    done: Bool[Array, "T B"],
 ) -> tuple[Float[Array, "T B H"], list[Float[Array, "T B H"]]]:
     """The state after each step, and its gates. The step after a `done` begins from zeros.
 

@@ -31,8 +31,8 @@ class Hardware(NamedTuple):
     steps_to_spread: int = 4096
     # With the kernel, a few runs at a time share the cost of starting each small operation. More
     # runs than this, or more bytes of temporary arrays, fall out of the cache.
-    runs_in_block: int = 8
-    bytes_in_block: int = 6 * 2**20
+    runs_in_block: int = 16
+    bytes_in_block: int = 12 * 2**20
     works_ahead: bool = False  # it trains the next chunk while the host reports or saves the last
     saves_launches: bool = False  # by joining small arrays, and by thin products that fuse
     # The most operations in one trip of an unrolled loop. A longer trip is slow to compile.

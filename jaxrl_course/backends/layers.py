@@ -37,8 +37,8 @@ class Layer:
     kind: str = jax.tree.static(default=DENSE)
     activation: str | None = jax.tree.static(default=None)
     strides: Strides = jax.tree.static(default=(1, 1))
-    # A dense layer with no activation may end a residual block of this many layers, itself
-    # included, and add that block's input to its output. Blocks do not overlap.
+    # A dense layer may end a residual block of this many layers, itself included. It then adds
+    # the block's input before its activation. Blocks do not overlap.
     skip: int = jax.tree.static(default=0)
 
     def output_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:

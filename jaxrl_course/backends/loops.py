@@ -79,7 +79,9 @@ def seldom(due: Bool[Array, ""], change: Callable[[Tree], Tree], tree: Tree) -> 
     if traced_for().waits_for_host:
         return change(tree)
     # A loop of one trip or none works in place, where a branch would copy the tree.
-    return jax.lax.while_loop(lambda x: x[0], lambda x: (False, change(x[1])), (_in_any_run(due), tree))[1]
+    return jax.lax.while_loop(
+        lambda x: x[0], lambda x: (False, change(x[1])), (_in_any_run(due), tree)
+    )[1]
 
 
 def bounded_while(goes_on: Condition, trip: Callable[[Tree], Tree], carry: Tree, most: int) -> Tree:

@@ -17,6 +17,11 @@ def fast_paths() -> AbstractContextManager[Any]:
     return _traced_for(Hardware.current())
 
 
+def without_kernel() -> AbstractContextManager[Any]:
+    """What is traced inside this has plain arithmetic, even within `fast_paths`."""
+    return _traced_for(traced_for()._replace(kernel=None))
+
+
 def traced_for() -> Hardware:
     """Outside `fast_paths` only the loops suit the hardware, and the arithmetic is plain."""
     return _traced_for.value or Hardware.current_without_kernel()._replace(saves_launches=False)

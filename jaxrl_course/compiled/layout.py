@@ -10,9 +10,10 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, Sharding, SingleDeviceSharding
 
-from jaxrl_course.agents.agent import Agent
+from jaxrl_course.agents.agent import Agent, State
 from jaxrl_course.backends.hardware import Hardware
 from jaxrl_course.backends.sharding import ENV_AXIS
+from jaxrl_course.backends.strategy import fast_paths
 from jaxrl_course.backends.training import kernel_in_use
 from jaxrl_course.compiled import loop
 from jaxrl_course.core.trees import nbytes, take
@@ -20,6 +21,7 @@ from jaxrl_course.core.types import Tree
 from jaxrl_course.envs.task import Task, step_shapes
 from jaxrl_course.envs.vec_env import vec_env
 from jaxrl_course.networks.modules import Torso, is_image
+from jaxrl_course.networks.native_modules import has_products
 
 RUN_AXIS = "runs"
 _LARGEST_CHEAP_STATE = 2**14  # bytes. A larger state's reset is not drawn ahead for every step.
@@ -53,7 +55,7 @@ class Layout:
         hardware, block = Hardware.current(), 1
         if hardware.vectorizes(agent.vectorize_runs):
             block = width
-        elif is_native(agent):
+        elif is_native(agent, task):
             block = hardware.block(width, work_bytes(agent, task, 0))
         return Layout(Mesh(np.array(devices), (RUN_AXIS,)), width + -width % block, block)
 
@@ -148,15 +150,24 @@ def shards_envs(agent: Agent, task: Task, devices: int) -> bool:
     free, so each device would repeat all of the work.
     """
     sizes = devices, size_setting(agent, "num_envs", 1), agent.steps_per_iteration(task)
-    large = Hardware.current().spreads(*sizes, threaded=is_native(agent) and task._cheap)
+    large = Hardware.current().spreads(*sizes, threaded=is_native(agent, task) and task._cheap)
     streams = large and loop.state_shapes(agent, task).lanes is not None
     return streams and vec_env(task).can_be_sharded
 
 
-def is_native(agent: Any) -> bool:
+def is_native(agent: Any, task: Task) -> bool:
     """Whether the native kernel does nearly all of the agent's learning."""
-    torso = agent._steady and (agent.network or agent.torso())
-    return isinstance(torso, Torso) and kernel_in_use()
+    if not (agent._steady and kernel_in_use()):
+        return False
+    if isinstance(agent.network or agent.torso(), Torso):
+        return True
+    return not has_products(_outputs.trace(agent, task, loop.state_shapes(agent, task)).jaxpr.jaxpr)
+
+
+@jax.jit
+def _outputs(agent: Agent, task: Task, state: State) -> Tree:
+    with fast_paths():
+        return agent.policy(task, state).outputs(state.lanes.obs, state.lanes.carry)
 
 
 def size_setting(agent: Agent, name: str, otherwise: int) -> int:

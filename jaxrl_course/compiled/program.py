@@ -68,7 +68,7 @@ def program_for(
     hardware, structure = Hardware.current(), jax.tree.structure((agent, task))
     shapes, tree = jax.tree.flatten(layout.shapes(agent, task))
     plan = LoopPlan.of(agent, task, hardware.steps_per_call) if hardware.waits_for_host else None
-    kinds = layout.width <= FEW_RUNS and task._cheap, is_native(agent), hardware
+    kinds = layout.width <= FEW_RUNS and task._cheap, is_native(agent, task), hardware
     return _compile(structure, tree, tuple(shapes), layout, plan, log_points, episodes, *kinds)
 
 

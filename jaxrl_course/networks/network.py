@@ -1,5 +1,6 @@
 """A network is everything between a task's observation and the outputs, parameters included."""
 
+import functools
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -15,6 +16,7 @@ from jaxrl_course.core.trees import merge_axes, select, split_axis, take
 from jaxrl_course.core.types import Key, Transition, Tree, action_mask
 from jaxrl_course.networks.inputs import Inputs
 from jaxrl_course.networks.modules import Model, Torso
+from jaxrl_course.networks.native_modules import with_native_layers
 from jaxrl_course.ops import distributions
 
 # On a recent GPU the first two are TF32. On a TPU they are one pass of bfloat16, and three.
@@ -129,8 +131,9 @@ class Neural(Network):
         return split_axis(self._apply(rows, first, None, ends), batch)
 
     def _apply(self, *arguments: Tree) -> Any:
+        apply = functools.partial(self.model.apply, {"params": self.params}, *arguments)
         with self._at_its_precision():
-            return self.model.apply({"params": self.params}, *arguments)
+            return apply() if isinstance(self.model.torso, Torso) else with_native_layers(apply)
 
 
 def masked(output: Float[Array, "*batch A"], obs: Tree) -> Float[Array, "*batch A"]:

@@ -12,8 +12,10 @@ import optax
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
+from scipy import special
 
-from jaxrl_course.backends import training
+from jaxrl_course.backends import gru, training
+from jaxrl_course.backends import layers as layers_module
 from jaxrl_course.backends.cpu import library
 from jaxrl_course.backends.hardware import CPU
 from jaxrl_course.backends.layers import CONVOLUTION, DENSE, NORM, Layer
@@ -25,7 +27,8 @@ pytestmark = pytest.mark.skipif(not BUILDS, reason="installed with no compiler")
 
 # On both sides of each vector's width, a tile's, and a block's.
 SIZES = st.sampled_from([1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 33, 48, 64, 65, 127, 129, 260])
-ACTIVATIONS = st.sampled_from([None, "tanh", "relu"])
+ACTIVATIONS = st.sampled_from([None, *layers_module.ACTIVATIONS])
+LAYERS = "layers_forward", "layers_backward"
 RUNS = st.sampled_from([(), (1,), (3,), (2, 2)])
 
 
@@ -34,15 +37,16 @@ def draw(rng, *shape):
 
 
 def network(shape, plan, runs=(), seed=0):
-    """Layers from rows of (kind, size, activation[, stride]), an input, and a cotangent."""
+    """Layers from rows of (kind, size, activation[, settings]), an input, and a cotangent."""
     rng, layers = np.random.default_rng(seed), []
     x = draw(rng, *runs, *shape)
-    for kind, size, activation, *stride in plan:
-        inputs = int(np.prod(shape[1:]))
-        sizes = {DENSE: (inputs, size), NORM: (inputs,), CONVOLUTION: (3, 3, shape[-1], size)}[kind]
+    for kind, size, activation, *more in plan:
+        inputs, more = int(np.prod(shape[1:])), dict(*more)
+        filters = (*more.pop("sides", (3, 3)), shape[-1], size)
+        sizes = {DENSE: (inputs, size), NORM: (inputs,), CONVOLUTION: filters}[kind]
         weights = draw(rng, *runs, *sizes) / np.float32(np.prod(sizes[:-1]) ** 0.5)
-        layers.append(Layer(weights, draw(rng, *runs, sizes[-1]), kind, activation, *stride))
-        shape = Layer(np.empty(sizes), None, kind, None, *stride).output_shape(shape)
+        layers.append(Layer(weights, draw(rng, *runs, sizes[-1]), kind, activation, **more))
+        shape = Layer(np.empty(sizes), None, kind, None, **more).output_shape(shape)
     return layers, x, draw(rng, *runs, *shape)
 
 
@@ -89,7 +93,7 @@ def over(runs, function):
 @example(129, 260, [(65, "tanh"), (3, None)], (3,))
 def test_dense_layers(rows, inputs, layers, runs):
     arguments = network((rows, inputs), [(DENSE, *layer) for layer in layers], runs)
-    agree(over(runs, passes), *arguments, calls=("forward", "backward"))
+    agree(over(runs, passes), *arguments, calls=LAYERS)
 
 
 @settings(max_examples=8)
@@ -97,27 +101,85 @@ def test_dense_layers(rows, inputs, layers, runs):
 def test_layer_normalisation(rows, size, activation, runs, first):
     plan = [(DENSE, size, None), (NORM, 0, activation), (DENSE, 2, None)][first:]
     arguments = network((rows, size + 1), plan, runs)
-    agree(over(runs, passes), *arguments, calls=("forward", "backward"), tolerance=2e-4)
+    agree(over(runs, passes), *arguments, calls=LAYERS, tolerance=2e-4)
+
+
+PAIRS = st.tuples(st.integers(1, 3), st.integers(1, 3))
 
 
 @settings(max_examples=8)
 @given(
     st.tuples(*(st.sampled_from(x) for x in ([1, 5], [7, 10], [8, 13], [1, 3, 4, 7]))),
     st.sampled_from([1, 5, 16, 17]),
-    st.sampled_from([1, 2]),
+    PAIRS,
+    PAIRS,
+    ACTIVATIONS,
     RUNS,
 )
-@example((130, 10, 10, 4), 16, 1, ())
-def test_convolutions(shape, filters, stride, runs):
-    plan = [(CONVOLUTION, filters, "tanh", stride), (CONVOLUTION, 16, None), (DENSE, 3, "relu")]
-    agree(over(runs, passes), *network(shape, plan, runs), calls=("forward", "backward"))
+@example((300, 10, 10, 4), 16, (3, 3), (1, 1), "tanh", ())
+@example((3, 36, 30, 4), 32, (8, 7), (4, 3), "gelu", ())
+def test_convolutions(shape, filters, sides, strides, activation, runs):
+    first = CONVOLUTION, filters, activation, {"sides": sides, "strides": strides}
+    plan = [first, (CONVOLUTION, 16, None, {"sides": (2, 1), "strides": (1, 2)}), (DENSE, 3, "elu")]
+    agree(over(runs, passes), *network(shape, plan, runs), calls=LAYERS)
 
 
-def test_a_filter_that_is_not_square_is_an_error():
-    (layer,), x, cotangent = network((2, 8, 8, 1), [(CONVOLUTION, 4, None)])
-    oblong = Layer(np.ones((2, 5, 1, 4), np.float32), layer.bias, CONVOLUTION)
-    with pytest.raises(ValueError, match="square filters, not 2 by 5"):
-        compiled(BUILDS[0], passes, [oblong], x, np.ones((2, 7, 4, 4), cotangent.dtype))
+@settings(max_examples=8)
+@given(SIZES, SIZES.filter(lambda n: n > 3), ACTIVATIONS, st.integers(0, 2), RUNS)
+@example(300, 128, "swish", 0, ())
+@example(5, 4, "tanh", 1, ())
+def test_residual_blocks(rows, size, activation, first, runs):
+    block = [(NORM, 0, None), (DENSE, 33, activation), (DENSE, size, None, {"skip": 3})]
+    short = (DENSE, size, activation, {"skip": 1})
+    plan = [(DENSE, size, activation), short, *block, *block, short][first:]
+    agree(over(runs, passes), *network((rows, size), plan, runs), calls=LAYERS, tolerance=2e-4)
+
+
+@settings(max_examples=8)
+@given(SIZES, st.lists(SIZES, min_size=2, max_size=3), st.sampled_from([DENSE, NORM]), RUNS)
+@example(300, [3, 1], DENSE, ())
+def test_an_input_in_parts(rows, widths, first, runs):
+    plan = [(first, 17, "swish"), (DENSE, 2, None)]
+    layers, x, dy = network((rows, sum(widths) + 2), plan, runs)
+
+    def each_part(layers, parts, dy):
+        y, back = jax.vjp(training.feed_forward, layers, *parts)
+        of_last = jax.vjp(lambda x: training.feed_forward(layers, *parts[:-1], x), parts[-1])[1]
+        return y, back(dy), of_last(dy)
+
+    parts = np.split(x, np.cumsum(widths[:-1]) + 2, -1)
+    agree(over(runs, each_part), layers, parts, dy, calls=LAYERS, tolerance=2e-4)
+
+
+@pytest.mark.parametrize("share", [0.0, 0.5, 0.99])
+def test_samples_whose_output_has_no_gradient(share):
+    plan = [(CONVOLUTION, 5, "relu"), (DENSE, 19, None), (NORM, 0, "gelu")]
+    plan += [(DENSE, 19, "tanh", {"skip": 2}), (DENSE, 2, None)]
+    layers, x, dy = network((300, 4, 5, 2), plan)
+    dy *= np.random.default_rng(0).random(dy.shape) < share
+    agree(passes, layers, x, dy, calls=LAYERS)
+
+
+@settings(max_examples=10)
+@given(st.sampled_from([1, 2, 7, 40]), SIZES, SIZES.filter(lambda n: n < 100), RUNS)
+@example(64, 4, 64, (3,))
+@example(3, 260, 65, ())  # enough work for two threads
+@example(40, 1, 260, ())  # and a thread with no environment
+def test_a_gru_over_sequences(steps, envs, size, runs):
+    rng = np.random.default_rng(0)
+    cell = gru.Cell(
+        draw(rng, *runs, size, 3 * size) / np.float32(size**0.5), draw(rng, *runs, size)
+    )
+    inputs, first = draw(rng, *runs, steps, envs, 3 * size), draw(rng, *runs, envs, size)
+    done, dy = rng.random((*runs, steps, envs)) < 0.2, draw(rng, *runs, steps, envs, size)
+
+    def both_ways(cell, inputs, first, done, dy):
+        unroll = functools.partial(training.unroll_gru, done=done)
+        y, back = jax.vjp(unroll, cell, inputs, first)
+        return unroll(cell, inputs, first), y, back(dy)
+
+    arguments = cell, inputs, first, done, dy
+    agree(over(runs, both_ways), *arguments, calls=("gru_forward", "gru_backward"))
 
 
 @pytest.mark.parametrize("activation", ["tanh", "relu"])
@@ -127,7 +189,7 @@ def test_what_is_not_finite_goes_where_it_goes_in_plain_jax(activation, value, p
     plan = [(DENSE, 19, activation), (DENSE, 3, None)]
     layers, x, dy = network((7, 5), plan, runs=(2,))
     {"input": x, "weights": layers[0].weights, "cotangent": dy}[place][0, 2, 1] = value
-    agree(jax.vmap(passes), layers, x, dy, calls=("forward", "backward"))
+    agree(jax.vmap(passes), layers, x, dy, calls=LAYERS)
 
 
 @pytest.mark.parametrize("build", BUILDS)
@@ -138,6 +200,27 @@ def test_tanh_beside_float64(build):
     y = compiled(build, training.feed_forward, layers, x)(layers, x)
     np.testing.assert_allclose(y, np.tanh(x.astype(np.float64)), rtol=5e-7)
     assert np.abs(y).max() == 1 == np.abs(y)[np.abs(x) > 10].min()
+
+
+EXACT = {
+    "swish": lambda x: x * special.expit(x),
+    "gelu": lambda x: x * special.expit((8 / np.pi) ** 0.5 * (x + 0.044715 * x**3)),
+    "elu": lambda x: np.where(x > 0, x, np.expm1(np.minimum(x, 0))),
+}
+
+
+@pytest.mark.parametrize("name", EXACT)
+def test_the_smooth_activations_and_their_slopes_beside_float64(name):
+    x = np.concatenate([np.linspace(1e-3, 30, 20_000), np.logspace(-4, 9, 2000)])
+    x = np.concatenate([x, -x]).astype(np.float32).reshape(-1, 8)
+    layers = [Layer(np.eye(8, dtype=np.float32), np.zeros(8, np.float32), DENSE, name)]
+    exact, step = x.astype(np.float64), 1e-6 * np.abs(x.astype(np.float64))
+    slope = (EXACT[name](exact + step) - EXACT[name](exact - step)) / (2 * step)
+    for build in BUILDS:
+        arguments = layers, x, np.ones_like(x)
+        y, *_, (dx,) = compiled(build, passes, *arguments)(*arguments)
+        np.testing.assert_array_less(abs(y - EXACT[name](exact)), 4e-7 * abs(exact))
+        np.testing.assert_allclose(dx, slope, atol=1e-5)
 
 
 @settings(max_examples=8)
@@ -222,7 +305,7 @@ def test_an_exported_program_holds_no_call_of_ours(platform):
         exported = jax.export.export(jax.jit(after_a_step), platforms=[platform])(*SMALL)
         lowered = jax.jit(after_a_step).trace(*SMALL).lower(lowering_platforms=(platform,))
     assert "custom_call" not in exported.mlir_module()
-    assert ("@jaxrl_forward" in lowered.as_text()) == (platform == "cpu")
+    assert ("@jaxrl_layers_forward" in lowered.as_text()) == (platform == "cpu")
     if platform == "cpu":
         np.testing.assert_allclose(exported.call(*SMALL), after_a_step(*SMALL), rtol=1e-4)
 

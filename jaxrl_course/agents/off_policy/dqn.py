@@ -204,7 +204,9 @@ class DQN(OffPolicyAgent):
         elapsed = state.extra["since_target"] + self.num_envs
         due = elapsed >= self.target_period
         share = self.tau * due
-        target = seldom(due, lambda x: optax.incremental_update(state.params, x, share), state.target)
+        target = seldom(
+            due, lambda x: optax.incremental_update(state.params, x, share), state.target
+        )
         return with_extra(state._replace(target=target), since_target=elapsed % self.target_period)
 
     @property
