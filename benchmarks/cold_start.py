@@ -23,7 +23,9 @@ def cold_and_cached(**variables: str) -> list[float]:
             began = time.perf_counter()
             output = subprocess.run(
                 [sys.executable, "-m", "jaxrl_course", *TRAIN],
-                env=os.environ | variables | {"XDG_CACHE_HOME": cache},
+                env=os.environ
+                | variables
+                | {"XDG_CACHE_HOME": cache, "PYTHONDONTWRITEBYTECODE": ""},
                 cwd=cache,  # In the checkout, `-m` would find today's code for both sides.
                 capture_output=True,
                 check=True,
@@ -37,7 +39,8 @@ def cold_and_cached(**variables: str) -> list[float]:
 def cold_start() -> dict[str, Any]:
     rounds = []
     with released() as old:
-        cold_and_cached(**old)  # Python compiles its source once.
+        for side in ({}, old):  # Python compiles its source once, as an install does.
+            cold_and_cached(**side)
         for _ in range(ROUNDS):
             ours, theirs = cold_and_cached(), cold_and_cached(**old)
             sb3 = subprocess.check_output([SB3, PEERS / "with_sb3.py", str(time.time())])

@@ -16,7 +16,7 @@ import jax
 PEERS = Path(__file__).parent / "peers"
 ROOT = PEERS.parent.parent
 REJAX, SB3, BRAX = (ROOT / f".venv-{name}" / "bin" / "python" for name in ("rejax", "sb3", "brax"))
-RELEASE = "baab95c"
+RELEASE = "50957f8"
 SOLVED = 475  # a CartPole return
 
 
@@ -73,8 +73,10 @@ def take_turns(sides: list[Side], rounds: int) -> None:
 
 @contextlib.contextmanager
 def released() -> Iterator[dict[str, str]]:
-    """The environment variables that make a process import the last release."""
+    """The environment variables that make a process import the last release, with its kernel."""
     with tempfile.TemporaryDirectory() as old:
         archive = subprocess.check_output(["git", "archive", RELEASE], cwd=ROOT)
         subprocess.run(["tar", "-x", "-C", old], input=archive, check=True)
+        build = [sys.executable, "setup.py", "--quiet", "build_ext", "--inplace"]
+        subprocess.run(build, cwd=old, check=True, capture_output=True)
         yield {"PYTHONPATH": old}

@@ -15,7 +15,7 @@ HERE = Path(__file__).resolve().parent
 PEERS, RESULTS = HERE.parent / "peers", HERE.parent.parent / "runs" / "bench" / "gpu-check.json"
 REJAX = Path(sys.prefix, "rejax")  # with the older gymnax that it needs
 COMPARED = ("W1", "W2", "W3", "W4")
-MOST_LAUNCHES = {"W1": 1770, "W3": 75, "W4": 200}
+MOST_LAUNCHES = {"W1": 1770, "W3": 75, "W4": 200, "ppo:recurrent": 17_000}
 # One loop plays batches until the steps are spent, and one ticks until the episodes have ended.
 WHOLE_EPISODES = {"reinforce": 2, "grpo": 2, "monte-carlo": 2}
 PLANNED_OVER_XLA = (1.0, 1.5)

@@ -24,6 +24,10 @@ ITERATIONS = 50_000  # so many that starting and warming up count for nothing
 SEEDS, TABULAR_SEEDS = 256, 4096
 LARGE = 2**21  # numbers in a replay buffer or its priorities, on one card
 OWN_TASK = {
+    "dqn:hindsight": "BitFlip-v0",
+    "ppo:image": "Breakout-MinAtar",
+    "sac:own-critic": "Pendulum-v1",
+    "simba": "Pendulum-v1",
     "dpo": "Tokens-v0",
     "grpo": "Tokens-v0",
     "linear-sarsa": "MountainCar-v0",
@@ -46,7 +50,26 @@ class Wide(nn.Module):
         return nn.relu(nn.Dense(64)(nn.relu(nn.Dense(4096)(obs))))
 
 
+class Critic(nn.Module):
+    @nn.compact
+    def __call__(self, obs: jax.Array, action: jax.Array) -> jax.Array:
+        return nn.Dense(1)(nn.swish(nn.Dense(64)(jax.numpy.concatenate([obs, action], -1))))
+
+
+class Curious(rl.DQN):
+    """A bonus that is scored anew for each replayed step."""
+
+    def bonus_for(self, task: Any, state: Any, steps: Any) -> jax.Array:
+        return ((steps.next_obs - steps.obs) ** 2).sum(-1)
+
+
 VARIANTS = {
+    "dqn:bonus": {},
+    "dqn:hindsight": {"hindsight": 4},
+    "sac:own-critic": {"critic_network": Critic(), "critics": 3},
+    "td3:layer-norm": {"layer_norm": True},
+    "ppo:own-critic": {"critic_network": Wide()},
+    "pqn:recurrent": {"recurrent": True},
     "dqn:quantile": {"distribution": "quantile", "atoms": 200, "batch_size": 512},
     "dqn:retrace": {"retrace_lambda": 0.9, "n_steps": 4},
     "dqn:quarter": {"updates_per_step": 0.25},
@@ -64,10 +87,11 @@ def case(name: str) -> tuple[Any, Any, int]:
         work = sized(name, "gpu")
         return agent_for(work), rl.make(work["env"]), work["seeds"]
     agent = rl.preset(name.split(":")[0], **VARIANTS.get(name, {}))
+    agent = Curious(**agent.settings()) if name == "dqn:bonus" else agent
     usual = "CartPole-v1" if rl.Discrete in agent.action_spaces else "Pendulum-v1"
     if isinstance(agent, BanditAgent | TabularAgent):
         usual = "Bandit-v0" if isinstance(agent, BanditAgent) else "GridWorld-v0"
-    task = rl.make("Breakout-MinAtar" if name == "ppo:image" else OWN_TASK.get(name, usual))
+    task = rl.make(OWN_TASK.get(name, usual))
     if "dataset" in agent.settings():
         agent = agent.replace(dataset=rl.record(random_policy(task), task, 64))
     return agent, task, TABULAR_SEEDS if agent.vectorize_runs else SEEDS

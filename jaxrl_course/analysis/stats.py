@@ -69,11 +69,11 @@ def iqm_among(settings: int, scores: Any) -> Estimate:
     It is widened so that all of them hold at once (Bonferroni). So far out a bootstrap is too
     narrow, and Tukey and McLaughlin's interval for a trimmed mean takes over.
     """
-    from scipy.special import stdtrit
-
     estimate = iqm(scores)
     if settings == 1 or np.isnan(estimate.low) or not np.isfinite(estimate.value):
         return estimate
+    from scipy.special import stdtrit
+
     ranked = np.sort(_tasks(scores)[0])
     kept = len(ranked) - 2 * (cut := len(ranked) // 4)
     spread = ranked.clip(ranked[cut], ranked[-1 - cut]).var() * len(ranked)
@@ -185,13 +185,13 @@ def _tasks(scores: Any) -> Samples:
 
 
 def _bootstrap(statistic: Callable[[Samples], Any], tasks: Samples, confidence: float) -> Estimate:
-    from scipy.special import ndtr, stdtrit
-
     if not 0 < confidence < 1:
         raise InputError(f"confidence must be between 0 and 1, got {confidence}.")
     value, sizes = statistic(tasks), [len(x) for x in tasks]
     low = high = np.full(np.shape(value), np.nan)
     if (freedom := sum(sizes) - len(sizes)) >= FEWEST_RUNS - 1:
+        from scipy.special import ndtr, stdtrit  # It is slow to import, and one run needs none.
+
         random, block = np.random.default_rng(0), int(np.clip(2**22 // sum(sizes), 1, RESAMPLES))
         draws = np.concatenate(
             [

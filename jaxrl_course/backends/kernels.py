@@ -7,9 +7,10 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float
 
+from jaxrl_course.backends.cpu import reductions
 from jaxrl_course.backends.cpu.fusion import once
 from jaxrl_course.backends.cpu.packing import pack
-from jaxrl_course.backends.cpu.reductions import argmax, maximum, pick
+from jaxrl_course.backends.cpu.reductions import argmax, maximum
 from jaxrl_course.backends.cpu.reuse import shift_and_refresh
 from jaxrl_course.backends.strategy import traced_for
 from jaxrl_course.core.types import Transition, Tree
@@ -17,6 +18,11 @@ from jaxrl_course.core.types import Transition, Tree
 __all__ = ["argmax", "at_next_obs", "ensemble", "maximum", "norm", "once", "pack", "pick"]
 
 _SMALL = 2**14
+
+
+def pick(values: Float[Array, "*batch A"], action: Array) -> Float[Array, "*batch"]:
+    """Each sample's value of its action."""
+    return (reductions.pick_by_mask if traced_for().kernel else reductions.pick)(values, action)
 
 
 def at_next_obs(

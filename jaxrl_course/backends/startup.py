@@ -4,10 +4,12 @@ import contextlib
 import math
 import os
 import sys
+import time
 from pathlib import Path
 
 from jaxrl_course.backends import container
 
+BEGAN_NS = time.time_ns()  # Nearly every module is imported after this.
 _DEVICES = "JAX_NUM_CPU_DEVICES"
 _asked: dict[str, str] = {}  # what `use_every_core` has put in the environment
 
@@ -44,11 +46,14 @@ def devices_were_chosen() -> bool:
     return chosen or "xla_force_host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
 
 
+def own_cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxrl-course"
+
+
 def use_compilation_cache() -> None:
     """Keep compiled programs on disk, unless the user set a cache of their own."""
     import jax
 
     if jax.config.values["jax_compilation_cache_dir"] is None:
-        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        jax.config.update("jax_compilation_cache_dir", str(home / "jaxrl-course"))
+        jax.config.update("jax_compilation_cache_dir", str(own_cache_folder()))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)

@@ -54,6 +54,12 @@ def start_jax() -> None:
     startup.use_compilation_cache()
 
 
+def keep_programs() -> None:
+    from jaxrl_course.compiled import program_cache
+
+    program_cache.enable()
+
+
 def check_outputs(args: Arguments) -> None:
     """Refuse a file that could not be written, before the work that it is for.
 

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from jaxrl_course.cli import bench, doctor, folders, logs, studies, train
-from jaxrl_course.cli.arguments import Parser, check_outputs, start_jax
+from jaxrl_course.cli.arguments import Parser, check_outputs, keep_programs, start_jax
 from jaxrl_course.core.errors import InputError, SimulatorError
 
 
@@ -45,6 +45,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             args = _parser().parse_args(argv)
             check_outputs(args)
             start_jax()
+            if argv is None:  # The process is the command's own.
+                keep_programs()
             args.run(args)
         except BrokenPipeError:  # The reader, such as `head`, has seen enough.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

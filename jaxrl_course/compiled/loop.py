@@ -17,6 +17,7 @@ from jaxrl_course.agents.update_schedule import Updates, with_updates
 from jaxrl_course.backends.loops import FixedLoop, in_order, repeat
 from jaxrl_course.backends.random import nth
 from jaxrl_course.backends.strategy import fast_paths, traced_for
+from jaxrl_course.compiled.program_cache import kept
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.pytree import Node
 from jaxrl_course.core.trees import cast_like, take
@@ -129,7 +130,9 @@ def initial_state(agent: Agent, task: Task, key: Key) -> State:
 
 def state_shapes(agent: Agent, task: Task) -> State:
     """The shapes and dtypes of a run's state, with nothing allocated."""
-    return jax.eval_shape(initial_state, agent, task, jax.random.key(0))
+    leaves, structure = jax.tree.flatten((agent, task))
+    key = "state", structure, [str(jax.typeof(x)) for x in leaves]
+    return kept(key, lambda: jax.eval_shape(initial_state, agent, task, jax.random.key(0)))
 
 
 def begin(agent: Agent, task: Task, key: Key, log_points: int) -> Run:

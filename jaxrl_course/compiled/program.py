@@ -22,7 +22,7 @@ from jaxrl_course.agents.update_schedule import Updates, UpdateSchedule
 from jaxrl_course.backends.compiling import compile_program
 from jaxrl_course.backends.hardware import Hardware
 from jaxrl_course.backends.loops import FixedLoop
-from jaxrl_course.compiled import loop
+from jaxrl_course.compiled import loop, program_cache
 from jaxrl_course.compiled.layout import Arguments, Layout, is_native, size_setting
 from jaxrl_course.core.types import Tree
 from jaxrl_course.envs.task import Task
@@ -73,7 +73,18 @@ def program_for(
 
 
 @functools.lru_cache(maxsize=32)
-def _compile(
+def _compile(*recipe: Any) -> Program:
+    program = program_cache.kept(("program", recipe), lambda: _build(*recipe), _import_pandas)
+    functions = program.begin, *program.loops.values(), program.evaluate
+    return program._replace(memory={x: x.memory_analysis() for x in functions if x})
+
+
+def _import_pandas() -> None:
+    """The results will need it, so it is a job for Python while XLA is busy."""
+    importlib.import_module("pandas")
+
+
+def _build(
     structure: Any,
     tree: Any,
     shapes: tuple[Any, ...],
@@ -122,11 +133,10 @@ def _compile(
             lowered = lower(evaluate, without_bulk(run.state), np.int32(loop.FINAL))
             last = pool.submit(build, lowered, brief=brief)
         if not all(x.done() for x in loops.values()):
-            importlib.import_module("pandas")  # The results need it, and Python is idle now.
+            _import_pandas()
         compiled = {fixed: x.result() for fixed, x in loops.items()}
         start, score = first.result(), last and last.result()
-    memory = {x: x.memory_analysis() for x in (start, *compiled.values(), score) if x}
-    return Program(layout, start, compiled, plan, score, run, memory)
+    return Program(layout, start, compiled, plan, score, run, memory={})
 
 
 @dataclasses.dataclass(frozen=True)

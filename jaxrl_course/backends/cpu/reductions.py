@@ -29,17 +29,20 @@ def argmax(x: Float[Array, "*batch A"]) -> Int[Array, "*batch"]:
     return index
 
 
-@jax.custom_jvp
 def pick(values: Float[Array, "*batch A"], action: Array) -> Float[Array, "*batch"]:
-    """values[action]. Its gradient is one product, where indexing would need a slow scatter."""
+    """values[action]. Its gradient is a select, where indexing would need a slow scatter."""
     if values.shape[-1] <= _SHORT:
         columns = (jnp.where(action == i, values[..., i], 0.0) for i in range(values.shape[-1]))
         return functools.reduce(jnp.add, columns)
     return jnp.where(jnp.arange(values.shape[-1]) == action[..., None], values, 0.0).sum(-1)
 
 
-@pick.defjvp
+pick_by_mask = jax.custom_jvp(pick)
+
+
+@pick_by_mask.defjvp
 def _(arrays: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    """One product with a mask. Selecting each column's gradient takes a CPU a branch a number."""
     values, action = arrays
     chosen = jax.nn.one_hot(action, values.shape[-1], dtype=values.dtype)
     return pick(values, action), (chosen * tangents[0]).sum(-1)
