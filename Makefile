@@ -108,11 +108,11 @@ $(READY)-dev: $(READY)
 	.venv-gpu/bin/pip install --quiet --no-deps --upgrade --target .venv-gpu/rejax $(REJAX)
 	touch $@
 
-# rejax needs an older gymnax, and otherwise gets the same versions as we do.
+# rejax and Memorax need an older gymnax, and otherwise get the same versions as we do.
 .venv-rejax/.ready: constraints.txt
 	$(PYTHON) -m venv .venv-rejax
 	$(PEER_PINS) > .venv-rejax/pins.txt
-	.venv-rejax/bin/pip install --quiet -c .venv-rejax/pins.txt $(REJAX)
+	.venv-rejax/bin/pip install --quiet -c .venv-rejax/pins.txt $(REJAX) memorax==1.0.1
 	touch $@
 
 .venv-sb3/.ready: constraints.txt

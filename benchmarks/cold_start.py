@@ -9,9 +9,8 @@ import tempfile
 import time
 from typing import Any
 
-from sides import PEERS, SB3, SOLVED, released
+from sides import PEERS, ROUNDS, SB3, SOLVED, released
 
-ROUNDS = 5
 TRAIN = ("train", "ppo", "CartPole-v1", "--first-seed", "1000", "--json")
 
 

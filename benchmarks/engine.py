@@ -1,6 +1,5 @@
 """The engine against itself: each figure is a ratio of timings that took turns."""
 
-import math
 import statistics
 import tempfile
 import time
@@ -9,7 +8,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from peers.workloads import WORKLOADS
 
 import jaxrl_course as rl
 from jaxrl_course.backends.layers import convolve, stock_convolution
@@ -36,7 +34,7 @@ def convolution() -> dict[str, Any]:
     images, kernel = jnp.ones((256, 10, 10, 4)), jnp.ones((3, 3, 4, 16))
 
     def timing(convolve: Callable[..., Any]) -> Callable[[], float]:
-        gradient = jax.jit(jax.grad(lambda w, x: jnp.tanh(convolve(x, w, 1)).sum()))
+        gradient = jax.jit(jax.grad(lambda w, x: jnp.tanh(convolve(x, w, (1, 1))).sum()))
         return lambda: measure.timed(lambda: gradient(kernel, images))[0]
 
     return {"stock over ours": ratio(timing(stock_convolution), timing(convolve), 99)}
@@ -111,27 +109,6 @@ def replay() -> dict[str, Any]:
             "allocation_seconds": setup["first_seconds"],
         }
     return found
-
-
-def peak() -> dict[str, Any]:
-    """W1's arithmetic as a share of what large matrix products reach on the same cores."""
-    x, square = jnp.ones((2048, 2048)), jax.jit(lambda x: x @ x)
-    work = {k: x for k, x in WORKLOADS["W1"].items() if k not in ("agent", "env", "seeds", "steps")}
-    agent = rl.PPO(**work, normalize_observations=False, normalize_rewards=False)
-    size = [WORKLOADS["W1"][name] for name in ("steps", "seeds")]
-    times = ratio(
-        seconds(agent, TASK, *size),
-        lambda: min(measure.timed(lambda: square(x))[0] for _ in range(8)),
-    )
-    rate, best = math.prod(size) / times["first_seconds"], 2 * 2048**3 / times["second_seconds"]
-    forward = 2 * (2 * (4 * 64 + 64 * 64) + 64 * 3)  # actor and critic
-    flops = forward * (1 + 3 * agent.epochs)
-    return {
-        "peak_gflops": best / 1e9,
-        "flops_a_step": flops,
-        "steps_per_second": rate,
-        "share": rate * flops / best,
-    }
 
 
 def curves() -> dict[str, Any]:

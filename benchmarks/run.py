@@ -10,6 +10,7 @@ import cold_start
 import collecting
 import engine
 import matplotlib
+import networks
 import small_methods
 import study
 import waiting
@@ -20,6 +21,10 @@ ROOT = Path(__file__).parent.parent
 PARTS = {
     "rejax": against_peers.rejax,
     "rejax-others": against_peers.rejax_others,
+    "memorax": against_peers.memorax,
+    "own-networks": networks.own_networks,
+    "simba": networks.simba,
+    "nature": networks.nature,
     "sbx": against_peers.sbx,
     "brax": against_peers.brax,
     "sb3": against_peers.sb3,
@@ -32,7 +37,6 @@ PARTS = {
     "overhead": engine.overhead,
     "scaling": engine.scaling,
     "replay": engine.replay,
-    "peak": engine.peak,
     "curves": engine.curves,
     "evaluations": study.evaluations,
     "tune": study.tune,

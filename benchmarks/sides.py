@@ -7,16 +7,24 @@ import statistics
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
+import processor
+from arithmetic import flops_a_step
+from peers.agents import agent_for
+from peers.workloads import WORKLOADS
+
+import jaxrl_course as rl
 
 PEERS = Path(__file__).parent / "peers"
 ROOT = PEERS.parent.parent
 REJAX, SB3, BRAX = (ROOT / f".venv-{name}" / "bin" / "python" for name in ("rejax", "sb3", "brax"))
 RELEASE = "50957f8"
+ROUNDS = 5
 SOLVED = 475  # a CartPole return
 
 
@@ -52,6 +60,7 @@ class Side:
             raise RuntimeError(f"{self.process.args} ran on {score['backend']}, and we do not.")
         return {
             "layout": self.layout,
+            "steps": len(score["returns"]) * score["steps"],
             "steps_per_second": len(score["returns"]) * score["steps"] / seconds,
             "solved_seeds_per_second": sum(x >= SOLVED for x in score["returns"]) / seconds,
             "compile_seconds": self.compile_seconds,
@@ -61,14 +70,53 @@ class Side:
         }
 
 
-def ours(workload: str, **variables: str) -> Side:
-    return Side(sys.executable, "with_ours.py", workload, **variables)
+def ours(workload: str, *variant: str, **variables: str) -> Side:
+    return Side(sys.executable, "with_ours.py", workload, *variant, **variables)
 
 
 def take_turns(sides: list[Side], rounds: int) -> None:
     for turn in range(rounds):
         for side in sides[:: -1 if turn % 2 else 1]:
             side.times.append(side.ask("train"))
+
+
+def compared(
+    sides: dict[str, Side], baselines: list[str], instructions: str, flops: float | None
+) -> dict[str, Any]:
+    """Five rounds, in which the processor's peak takes its turn too. `flops` are a step's.
+
+    A ratio or a share is the median of the rounds' own.
+    """
+    peaks = []
+    for turn in range(ROUNDS):
+        take_turns(list(sides.values())[:: -1 if turn % 2 else 1], 1)
+        peaks.append(processor.peak(instructions))
+    found = {label: side.finish() for label, side in sides.items()}
+    rates = {k: x["steps"] / np.array(x["seconds"]) for k, x in found.items()}
+    for label, x in found.items():
+        for base in set(baselines) - {label}:
+            x[f"over {base}"] = np.median(rates[label] / rates[base])
+        if flops and peaks[0]:
+            x["share_of_peak"] = np.median(flops * rates[label] / peaks)
+    return found | {"flops_a_step": flops, "peak_flops": peaks[0] and np.median(peaks)}
+
+
+def flops_of(workload: str) -> float | None:
+    work = WORKLOADS[workload]
+    if work.get("preset"):
+        return None
+    agent = agent_for(work)
+    learning = 1 - getattr(agent, "warmup_steps", 0) / work["steps"]
+    return learning * flops_a_step(agent, rl.make(work["env"]))
+
+
+def on_each_instruction_set(part: Callable[..., dict[str, Any]]) -> Callable[[], dict[str, Any]]:
+    """`part(instructions, **variables)` for each, where the variables hold a side to them."""
+    return lambda: {
+        f"{name}, {instructions}": figures
+        for instructions, variables in processor.instruction_sets().items()
+        for name, figures in part(instructions, **variables).items()
+    }
 
 
 @contextlib.contextmanager

@@ -10,7 +10,7 @@ import jaxrl_course as rl  # isort: skip
 import card
 import flax.linen as nn
 import jax
-from with_ours import agent_for
+from agents import agent_for
 from workloads import WORKLOADS, sized
 
 from jaxrl_course.agents.tabular.bandits import BanditAgent

@@ -6,21 +6,12 @@ from typing import Any
 import jaxrl_course as rl  # isort: skip
 
 import jax
+from agents import agent_for
 from workloads import serve, sized
 
-PLAIN = {"normalize_observations": False, "normalize_rewards": False, "anneal_learning_rate": False}
 
-
-def agent_for(work: dict[str, Any]) -> rl.Agent:
-    if work.get("preset"):
-        return rl.preset(work["agent"], work["env"])
-    settings = {k: x for k, x in work.items() if k not in ("agent", "env", "seeds", "steps")}
-    more = {"dqn": {"target_period": 256, "reward_scale": 0.1}}.get(work["agent"], {})
-    return rl.preset(work["agent"], **{"hidden": (64, 64), "gamma": 0.99} | PLAIN | settings | more)
-
-
-def main(work: dict[str, Any]) -> None:
-    agent, seeds, latest = agent_for(work), range(1000, 1000 + work["seeds"]), {}
+def main(work: dict[str, Any], *variant: str) -> None:
+    agent, seeds, latest = agent_for(work, *variant), range(1000, 1000 + work["seeds"]), {}
     steps = work.get("steps") or rl.preset_steps(work["agent"], work["env"])
 
     def train() -> float:
@@ -35,4 +26,4 @@ def main(work: dict[str, Any]) -> None:
 
 
 if __name__ == "__main__":
-    main(sized(sys.argv[1], jax.default_backend()))
+    main(sized(sys.argv[1], jax.default_backend()), *sys.argv[2:])

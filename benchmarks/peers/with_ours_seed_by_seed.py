@@ -6,7 +6,7 @@ from typing import Any
 
 import jaxrl_course as rl  # isort: skip
 
-from with_ours import agent_for
+from agents import agent_for
 from workloads import WORKLOADS, serve
 
 

@@ -21,6 +21,7 @@ _PENDULUM = {
     "buffer_size": 51_200,
     "steps": 5120,
 }
+_SIMBA = {"agent": "simba", "env": "Pendulum-v1", "hidden": (64,), "warmup_steps": 32, "steps": 320}
 
 WORKLOADS: dict[str, dict[str, Any]] = {
     "W1": {
@@ -98,6 +99,13 @@ WORKLOADS: dict[str, dict[str, Any]] = {
         "steps": 6144,
         "learning_rate": 3e-3,
     },
+    "simba": {**_SIMBA, "seeds": 2},
+    "simba-one": {**_SIMBA, "seeds": 1},
+    "simba-large": {
+        **_SIMBA,
+        **{"hidden": (128,), "critic_hidden": (512, 512), "batch_size": 256, "warmup_steps": 4},
+        **{"seeds": 1, "steps": 8},
+    },
     # Other libraries' environments. Gymnasium's have the settings of Stable-Baselines3's RL Zoo.
     "Playground": {
         **_PPO,
@@ -147,6 +155,14 @@ WORKLOADS: dict[str, dict[str, Any]] = {
     # Time to a result: rejax with the settings that it ships, and then with our preset's.
     "solved": {"agent": "ppo", "env": "CartPole-v1", "seeds": 32, **_PRESET},
     "solved-tuned": {"agent": "ppo", "env": "CartPole-v1", "seeds": 32, **_PRESET, "tuned": True},
+}
+
+# Each convolution is (filters, size, stride).
+NATURE: dict[str, Any] = {
+    "batch": 256,
+    "image": (84, 84, 4),
+    "convolutions": ((32, 8, 4), (64, 4, 2), (64, 3, 1)),
+    "dense": (512, 6),
 }
 
 # A search for PPO's settings. What is not named is the same by default here and in SB3.

@@ -60,5 +60,5 @@ def test_rejax_batches_all_of_an_accelerators_seeds(devices, layout, monkeypatch
     monkeypatch.setenv(STRATEGY, "accelerator")
     monkeypatch.setattr(jax, "device_count", lambda: devices)
     monkeypatch.setattr(against_peers, "Side", lambda *given, **_: given[-1])
-    assert against_peers.rejax_layouts("W1") == [layout]
-    assert against_peers.held_to_avx2("W1") == {}
+    assert against_peers.jax_layouts("with_rejax.py", "W1") == [layout]
+    assert against_peers.instruction_sets() == {"accelerator": {}}
