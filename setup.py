@@ -17,7 +17,7 @@ kernel = Extension(
     # No flag names a processor. Each file asks for its own instructions, and runs only on them.
     extra_compile_args=[
         *("-std=c++17", "-O3", "-g0", "-w", "-fvisibility=hidden"),
-        *("-ffp-contract=fast", "-fno-math-errno"),
+        *("-ffp-contract=fast", "-fno-math-errno", "-falign-loops=64"),
     ],
     language="c++",
     optional=True,

@@ -91,6 +91,7 @@ def over(runs, function):
 @example(1, 4, [(64, "tanh"), (64, "tanh"), (2, None)], (3,))
 @example(301, 260, [(131, "relu"), (3, None)], ())  # enough work for two threads
 @example(129, 260, [(65, "tanh"), (3, None)], (3,))
+@example(601, 512, [(131, "elu")], ())  # the weights' gradient goes in panels
 def test_dense_layers(rows, inputs, layers, runs):
     arguments = network((rows, inputs), [(DENSE, *layer) for layer in layers], runs)
     agree(over(runs, passes), *arguments, calls=LAYERS)

@@ -11,8 +11,7 @@ INLINE Vector within(Vector x, float limit) {
 // A ratio of polynomials, fitted on [0, 9] to a relative error of 3e-8. It then passes 1, so a
 // saturated unit gives exactly 1 and has no slope.
 INLINE Vector tanh_of(Vector x) {
-  x = within(x, 10.0f);
-  Vector s = x * x;
+  Vector s = smaller(splat(100.0f), x * x);
   Vector p = ((19.2223119f * s + 3912.79072f) * s + 161193.281f) * s + 1259243.41f;
   Vector q = (((s + 421.672292f) * s + 33172.4552f) * s + 598576.76f) * s + 1281274.25f;
   return within(x * (p / q + 0.0171944755f), 1.0f);
@@ -49,7 +48,9 @@ INLINE void with_activation(Activation activation, float *slopes, Body body) {
 void activate(Activation activation, float *y, float *slopes, Index size) {
   if (activation == kNone) return;
   with_activation(activation, slopes, [=](auto function) {
-    for_vectors(size, [=](Index i, Index n) ALWAYS { store(y + i, function(load(y + i, n), i, n), n); });
+    for_vectors(size, [=](Index i, Index n) ALWAYS {
+      store(y + i, function(load(y + i, n), i, n), n);
+    });
   });
 }
 
@@ -74,7 +75,8 @@ void chain(Activation activation, const float *dy, const float *saved, float *dz
     for (Index top = 0; top < rows; top += kAtOnce)
       for_vectors(width, [&](Index i, Index n) {
         Vector total = {};
-        for (Index at = top * width + i, left = std::min(kAtOnce, rows - top); left--; at += width) {
+        for (Index row = top; row < std::min(top + kAtOnce, rows); row++) {
+          Index at = row * width + i;
           Vector g = rule(load(dy + at, n), load(saved + at, n));
           if (activation != kNone) store(dz + at, g, n);
           total += g;

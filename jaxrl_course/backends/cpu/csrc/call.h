@@ -16,7 +16,9 @@ using Numbers = ffi::Span<const Index>;
 struct Array {
   float *data = nullptr;
   Index size = 0;
-  float *of(Index run, Index offset = 0) const { return data ? data + run * size + offset : nullptr; }
+  float *of(Index run, Index offset = 0) const {
+    return data ? data + run * size + offset : nullptr;
+  }
 };
 
 // Working memory, which is given back at the end of the scope. Each thread keeps its own.
@@ -64,8 +66,8 @@ struct Call {
     return found;
   }
 
-  // Calls `body` on 0 to `count` - 1, with up to `threads` of XLA's threads. This one takes whatever
-  // no other has begun, so it never waits for a busy pool. A latecomer finds nothing, and leaves.
+  // Calls `body` on 0 to `count` - 1, with up to `threads` of XLA's threads. This one takes
+  // whatever no other has begun, so it never waits for a busy pool. A latecomer just leaves.
   template <typename Body>
   void in_parallel(Index count, const Body &body) {
     if (threads == 1 || count == 1) {
@@ -105,7 +107,8 @@ class Sums {
  public:
   Sums(const Call &call, const Array *totals, Index count)
       : totals(totals), others(call.shares() - 1) {
-    for (Index i = 0; i < count && others; i++) own.push_back(scratch.take(others * totals[i].size));
+    for (Index i = 0; i < count && others; i++)
+      own.push_back(scratch.take(others * totals[i].size));
   }
   float *of(Index i, Index run, Index share) const {
     return share && totals[i].data ? own[i] + (share - 1) * totals[i].size : totals[i].of(run);

@@ -54,7 +54,8 @@ void gru_backward(Gru &g) {
         Vector reset = load(gates, n), update = load(gates + size, n);
         Vector candidate = load(gates + 2 * size, n), recalled = load(gates + 3 * size, n);
         Vector old = load(before + (held + e) * size + i, n);
-        Vector d = load(g.dstates + row * size + i, n) + (g.done[row] ? Vector{} : load(carried, n));
+        Vector d =
+            load(g.dstates + row * size + i, n) + (g.done[row] ? Vector{} : load(carried, n));
         Vector dcandidate = d * (1.0f - update) * (1.0f - candidate * candidate);
         Vector dreset = dcandidate * recalled * reset * (1.0f - reset);
         Vector dupdate = d * (old - candidate) * update * (1.0f - update);
@@ -64,10 +65,11 @@ void gru_backward(Gru &g) {
         store(g.dbias + i, load(g.dbias + i, n) + dcandidate * reset, n);
         store(carried, d * update, n);
       });
-    multiply({g.envs, 3 * size, size, {dshares + held * 3 * size, 3 * size}, {g.weights, 1, 3 * size},
-              g.dfirst, g.dfirst, nullptr, {}, &g.transposed});
+    multiply({g.envs, 3 * size, size, {dshares + held * 3 * size, 3 * size},
+              {g.weights, 1, 3 * size}, g.dfirst, g.dfirst, nullptr, {}, &g.transposed});
     if (held += g.envs; t && held + g.envs <= kGruRows) continue;
-    multiply({size, held, 3 * size, {before, 1, size}, {dshares, 3 * size}, g.dweights, g.dweights});
+    multiply(
+        {size, held, 3 * size, {before, 1, size}, {dshares, 3 * size}, g.dweights, g.dweights});
     held = 0;
   }
 }

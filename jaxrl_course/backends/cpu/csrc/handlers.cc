@@ -21,7 +21,7 @@ const Kernels &kernels_for(Index lanes) {
   return kPortable;
 }
 
-// A GRU's arguments are (inputs, first states, done, weights, bias), and its values (states, gates).
+// A GRU's arguments are (inputs, first states, done, weights, bias). Its values: (states, gates).
 // Calls `body(gru, run, share, first env)` for each block of a share's environments.
 template <typename Body>
 void for_sequences(Call &call, Numbers table, Array states, Array gates, const Body &body) {
@@ -31,7 +31,8 @@ void for_sequences(Call &call, Numbers table, Array states, Array gates, const B
     Scratch scratch;
     Gru gru = {steps, 0, envs, size};
     gru.weights = args[3].of(run), gru.bias = args[4].of(run);
-    gru.scratch = scratch.take(kGruRows * 4 * size), gru.transposed = scratch.strips(3 * size, size);
+    gru.scratch = scratch.take(kGruRows * 4 * size);
+    gru.transposed = scratch.strips(3 * size, size);
     do {
       gru.envs = std::min(kGruRows, end - first);
       gru.inputs = args[0].of(run, first * 3 * size), gru.first = args[1].of(run, first * size);
@@ -44,16 +45,18 @@ void for_sequences(Call &call, Numbers table, Array states, Array gates, const B
 
 void gru_forward(Call call, Numbers table) {
   Array gates = call.results.size() > 1 ? call.results[1] : Array{};
-  for_sequences(call, table, call.results[0], gates, [&](Gru &gru, auto...) { call.kernels.gru_forward(gru); });
+  for_sequences(call, table, call.results[0], gates,
+                [&](Gru &gru, auto...) { call.kernels.gru_forward(gru); });
 }
 
 // (the arguments, the values, the states' gradient) -> the gradients of all but `done`.
 void gru_backward(Call call, Numbers table, Numbers) {
   Sums sums(call, &call.results[2], 2);
-  for_sequences(call, table, call.args[5], call.args[6], [&](Gru &gru, Index run, Index share, Index first) {
+  Array states = call.args[5], gates = call.args[6], dstates = call.args[7];
+  for_sequences(call, table, states, gates, [&](Gru &gru, Index run, Index share, Index first) {
     if (!gru.dweights)
       gru.dweights = sums.zeroed(0, run, share), gru.dbias = sums.zeroed(1, run, share);
-    gru.dstates = call.args[7].of(run, first * gru.size);
+    gru.dstates = dstates.of(run, first * gru.size);
     gru.dinputs = call.results[0].of(run, first * 3 * gru.size);
     gru.dfirst = call.results[1].of(run, first * gru.size);
     if (gru.envs) call.kernels.gru_backward(gru);
@@ -99,7 +102,8 @@ ffi::Error from_xla(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::Remainin
   Call call = {pool, kernels_for(lanes), runs, threads};
   call.args.reserve(args.size()), call.results.reserve(rets.size());
   for (size_t i = 0; i < args.size(); i++) call.args.push_back(array(*args.get<ffi::AnyBuffer>(i)));
-  for (size_t i = 0; i < rets.size(); i++) call.results.push_back(array(**rets.get<ffi::AnyBuffer>(i)));
+  for (size_t i = 0; i < rets.size(); i++)
+    call.results.push_back(array(**rets.get<ffi::AnyBuffer>(i)));
   Function(std::move(call), settings...);
   return ffi::Error::Success();
 }
@@ -115,9 +119,11 @@ auto backwards() { return forwards().Attr<Numbers>("wanted"); }
 
 #pragma GCC visibility push(default)
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxrl_layers_forward, (from_xla<forward, Numbers>), forwards());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxrl_layers_backward, (from_xla<backward, Numbers, Numbers>), backwards());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxrl_layers_backward, (from_xla<backward, Numbers, Numbers>),
+                              backwards());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxrl_gru_forward, (from_xla<gru_forward, Numbers>), forwards());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxrl_gru_backward, (from_xla<gru_backward, Numbers, Numbers>), backwards());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxrl_gru_backward, (from_xla<gru_backward, Numbers, Numbers>),
+                              backwards());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     jaxrl_adam, (from_xla<adam, double, double, double>),
     over_runs().Attr<double>("first_decay").Attr<double>("second_decay").Attr<double>("epsilon"));

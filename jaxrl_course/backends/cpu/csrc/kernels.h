@@ -27,7 +27,7 @@ struct Shape {
   Index skip;             // it adds the input of the block of this many layers that it ends
   Index inputs, outputs;  // numbers for one sample
   Index height, width;    // of the weights as a matrix
-  // A convolution's filter has `lines` of `line` numbers, which lie `image_line` apart in the image.
+  // A convolution's filter has `lines` of `line` numbers, `image_line` apart in the image.
   Index lines, line, image_line;
   Index down, across, step_down, step_across;  // how many patches there are, and how far apart
 };

@@ -155,9 +155,11 @@ void backward(Layer *layers, Index depth, Index samples, const float *dy, const 
     bool finished = i == 0;
     if (l.kind == kDense) {
       if (l.dweights) add_weights_gradient(l, {l.x, l.height}, dz, samples);
-      Product p = {samples, l.width, l.height, {dz, l.width}, weights_of(l).transposed(), below, also};
+      Matrix back = weights_of(l).transposed();
+      Product p = {samples, l.width, l.height, {dz, l.width}, back, below, also};
       if (i && (finished = layers[i - 1].kind != kConvolution))
-        p.finish = {layers[i - 1].activation, nullptr, saved_by(layers[i - 1]), layers[i - 1].dbias};
+        p.finish = {layers[i - 1].activation, nullptr, saved_by(layers[i - 1]),
+                    layers[i - 1].dbias};
       if (i || parts == 1) p.kept = &l.transposed;
       if (i) multiply(p);
       for (Index j = 0; i == 0 && j < parts; p.b = p.b.from(0, dx[j++].width))

@@ -60,6 +60,22 @@ void wide(const Product &whole) {
   if (kept) kept->ready = true;
 }
 
+// Columns of `a` that lie very far apart would miss the cache at every term, so they are copied.
+// Only the weights' gradient has such an `a`: it has nothing to finish, and starts from `c` or 0.
+void wide_in_panels(const Product &whole) {
+  constexpr Index kRows = 192, kApart = kRows + kPadding, kTerms = 128;
+  alignas(64) float panel[kTerms * kApart];
+  for (Index top = 0; top < whole.height; top += kRows)
+    for (Index k = 0; k < whole.depth; k += kTerms) {
+      Index rows = std::min(kRows, whole.height - top), depth = std::min(kTerms, whole.depth - k);
+      for (Index i = 0; i < depth; i++)
+        copy_padded(whole.a.from(top, k + i).data, panel + i * kApart, rows);
+      float *c = whole.c + top * whole.width;
+      wide({rows, depth, whole.width, {panel, 1, kApart}, whole.b.from(k, 0), c,
+            k || whole.start ? c : nullptr});
+    }
+}
+
 // An output layer has too few columns to fill a vector, so the vectors run along `a` instead.
 
 // For an `a` stored by rows: each number of `c` is a dot product, and a vector holds several rows.
@@ -83,7 +99,8 @@ void narrow_by_rows(const Product p) {
         const float *a = p.a.from(top, k + i).data;
 #pragma GCC unroll 16
         for (int r = 0; r < kRows; a += ++r < rows ? p.a.down : 0)
-          for (int j = 0; j < Width; j++) sums[r * Width + j] += load(a, n) * load(columns[j] + i, n);
+          for (int j = 0; j < Width; j++)
+            sums[r * Width + j] += load(a, n) * load(columns[j] + i, n);
       });
       Vector totals = bias + sum_of_each(sums, std::make_integer_sequence<int, kLanes>());
       store(p.c + at, start ? totals + load(start + at, rows * Width) : totals, rows * Width);
@@ -104,6 +121,7 @@ void narrow_by_columns(const Product p) {
 }
 
 void multiply(const Product &p) {
+  if (p.a.across % 512 == 0 && p.width >= 2 * kStrip) return wide_in_panels(p);
   if (p.width > kNarrow) return wide(p);
   p.a.across == 1 ? narrow_by_rows(p) : narrow_by_columns(p);
   const Finish &f = p.finish;

@@ -30,7 +30,8 @@ struct Stack {
       std::memcpy(&l, table.begin() + i * sizeof(Shape) / sizeof(Index), sizeof(Shape));
       l.weights = call.args[count + 2 * i].of(run), l.bias = call.args[count + 2 * i + 1].of(run);
       if (l.kind == kConvolution) l.patches = scratch.take(kPatches * (l.height + kPadding));
-      if (block * l.outputs > kFloatsInBlock) block = std::max<Index>(1, kFloatsInBlock / l.outputs);
+      if (block * l.outputs > kFloatsInBlock)
+        block = std::max<Index>(1, kFloatsInBlock / l.outputs);
     }
     for (Index i = 0; i < count; i++) parts[i].width = call.args[i].size / samples;
     if (count > 1) joined = scratch.take(block * layers[0].inputs);
@@ -75,7 +76,8 @@ inline void forward(Call call, Numbers table) {
 
 // The input's gradient, which is zero for a sample whose output has none. SAC's actor learns from
 // the smallest of its critics, so most samples are such, and only the others are worked on.
-inline void backward_where_needed(Stack &stack, Index count, const float *dy, std::vector<Part> dx) {
+inline void backward_where_needed(Stack &stack, Index count, const float *dy,
+                                  std::vector<Part> dx) {
   const Kernels &kernels = stack.call.kernels;
   std::vector<Layer> &layers = stack.layers;
   Index rows[kLargestBlock], needed = 0, outputs = layers.back().outputs;
@@ -83,7 +85,8 @@ inline void backward_where_needed(Stack &stack, Index count, const float *dy, st
     rows[needed] = i;
     needed += std::any_of(dy + i * outputs, dy + (i + 1) * outputs, [](float g) { return g != 0; });
   }
-  if (needed == count) return kernels.backward(&layers[0], layers.size(), count, dy, &dx[0], dx.size());
+  if (needed == count)
+    return kernels.backward(&layers[0], layers.size(), count, dy, &dx[0], dx.size());
 
   Scratch scratch;
   auto only_needed = [&](const float *from, Index width) {
@@ -98,7 +101,8 @@ inline void backward_where_needed(Stack &stack, Index count, const float *dy, st
   }
   std::vector<Part> found = dx;
   for (Part &part : found) part.data = part.data ? scratch.take(count * part.width) : nullptr;
-  kernels.backward(&layers[0], layers.size(), needed, only_needed(dy, outputs), &found[0], dx.size());
+  kernels.backward(&layers[0], layers.size(), needed, only_needed(dy, outputs), &found[0],
+                   dx.size());
   for (size_t j = 0; j < dx.size(); j++) {
     auto [to, width] = dx[j];
     if (to) std::fill_n(to, count * width, 0.0f);
@@ -107,7 +111,7 @@ inline void backward_where_needed(Stack &stack, Index count, const float *dy, st
   }
 }
 
-// (the arguments of `forward`, its results, the output's gradient) -> the gradients that are wanted.
+// (the arguments of `forward`, its results, the output's gradient) -> the wanted gradients.
 inline void backward(Call call, Numbers table, Numbers wanted) {
   Index depth = Stack::depth_of(table), parts = wanted.size() - 2 * depth;
   Index samples = Stack::samples_of(call, table, parts);

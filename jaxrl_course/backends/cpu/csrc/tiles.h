@@ -54,15 +54,18 @@ INLINE void tile(const Product &p, Index row, Index column, Index last) {
   if (p.start) each([&](Vector &sum, Index at, int, Index n) { sum += load(p.start + at, n); });
 
   const float *a = p.a.data + row * p.a.down, *b = p.b.data;
-  Index left = p.depth;
-  do {
+  const Index a_down = p.a.down, a_across = p.a.across, b_down = p.b.down, depth = p.depth;
+  if (depth < 1) __builtin_unreachable();  // Or the sums would be kept in memory.
+#pragma GCC unroll 4
+  for (Index k = 0; k < depth; k++, a += a_across, b += b_down) {
+#pragma GCC unroll 4
     for (int v = 0; v < Vectors; v++)
       across[v] = load(b + v * kLanes, v + 1 < Vectors ? kLanes : last);
+#pragma GCC unroll 8
     for (int r = 0; r < Rows; r++)
-      for (int v = 0; v < Vectors; v++) sums[r][v] += a[r * p.a.down] * across[v];
-    a += p.a.across, b += p.b.down;
-  } while (--left);
-
+#pragma GCC unroll 4
+      for (int v = 0; v < Vectors; v++) sums[r][v] += a[r * a_down] * across[v];
+  }
   const Finish &f = p.finish;
   if (f.saved) {
     with_chain_rule(f.activation, [&](auto rule) ALWAYS {
@@ -78,7 +81,9 @@ INLINE void tile(const Product &p, Index row, Index column, Index last) {
     });
   } else {
     with_activation(f.activation, f.slopes, [&](auto function) ALWAYS {
-      each([&](Vector sum, Index at, int, Index n) ALWAYS { store(p.c + at, function(sum, at, n), n); });
+      each([&](Vector sum, Index at, int, Index n) ALWAYS {
+        store(p.c + at, function(sum, at, n), n);
+      });
     });
   }
 }
