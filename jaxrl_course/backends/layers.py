@@ -75,7 +75,8 @@ def in_turn(
         elif layer.kind == NORM:
             x = normalize(_flat(x), layer.weights)
         else:
-            x = (len(inputs) == len(layers) and last_product or product)(_flat(x), layer.weights)
+            is_last = len(inputs) == len(layers)
+            x = (last_product if is_last and last_product else product)(_flat(x), layer.weights)
         x += layer.bias
         if layer.skip:
             x += _flat(inputs[-layer.skip])

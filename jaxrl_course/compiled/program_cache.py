@@ -172,10 +172,8 @@ class _Pickler(pickle.Pickler):
         if isinstance(obj, jax.stages.Compiled):
             if _TIED_TO_A_PROCESS.search(obj.as_text() or ""):
                 raise pickle.PicklingError("It calls out of XLA.")
-            return _load, (
-                serialize_executable.serialize(obj),
-                obj.runtime_executable().local_devices(),
-            )
+            executable: Any = obj.runtime_executable()
+            return _load, (serialize_executable.serialize(obj), executable.local_devices())
         module = getattr(obj, "__module__", None) or type(obj).__module__
         if module.partition(".")[0] not in _KNOWN or _READS_FILES.match(module):
             raise pickle.PicklingError(f"{module} cannot be keyed.")

@@ -1,6 +1,6 @@
 """Recognising the usual layers among the operations that JAX traces from a user's module.
 
-It looks at what is computed, and not at how it is written, so Linen, NNX and bare `x @ w` all count.
+It looks at what is computed, so Linen, NNX and a bare `x @ w` all count.
 """
 
 import functools
@@ -43,7 +43,7 @@ def variables(atoms: list[Any]) -> Iterator[Any]:
 
 
 def _recognized(equation: JaxprEqn, makers: Mapping[Any, JaxprEqn]) -> Step:
-    kinds = [x.aval for x in (*equation.invars, *equation.outvars)]
+    kinds: list[Any] = [x.aval for x in (*equation.invars, *equation.outvars)]
     floats = all(getattr(x, "dtype", None) == np.float32 and x.size for x in kinds)
     if not (floats and len(equation.outvars) == 1 and kinds[-1].ndim):
         return Step(equation, None, equation.invars)
@@ -54,7 +54,7 @@ def _recognized(equation: JaxprEqn, makers: Mapping[Any, JaxprEqn]) -> Step:
     return Step(equation, _kind_of(equation), equation.invars)
 
 
-def _kind_of(equation: JaxprEqn) -> str | None:
+def _kind_of(equation: Any) -> str | None:
     settings, shapes = equation.params, [x.aval.shape for x in equation.invars]
     match equation.primitive.name:
         case "dot_general" if len(shapes[1]) == 2:
@@ -107,7 +107,7 @@ def _matches(
     return same_inputs and (_name(model) == RESHAPE or _settings(model) == _settings(actual))
 
 
-def _name(equation: JaxprEqn) -> str:
+def _name(equation: Any) -> str:
     """Linen adds an axis of length 1 by broadcasting, and NNX by reshaping."""
     name = equation.primitive.name
     if name == "broadcast_in_dim" and equation.invars[0].aval.size == equation.outvars[0].aval.size:

@@ -111,7 +111,7 @@ class _Gate(nn.Module):
 class GRUCell(nn.Module):
     """Flax's GRU, with its parameters' names, and the three gates joined into one product.
 
-    Given `done`, the rows of `x` are every step of some sequences, and it returns a state for each.
+    The rows of `x` are every step of some sequences, and it returns the state after each.
     """
 
     @nn.compact

@@ -17,7 +17,7 @@ from jaxrl_course.rollout import sum_tree
 from jaxrl_course.rollout.minibatches import scan_minibatches
 
 
-@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize("stride", [(1, 1), (2, 2), (3, 1)])
 def test_convolution_and_its_gradient(stride):
     x, kernel = random.normal(KEY, (2, 9, 10, 3)), random.normal(jax.random.key(1), (3, 3, 3, 4))
     ours, stock = (

@@ -38,7 +38,9 @@ def assert_close(first, second):
 
 
 @needs_kernel
-@pytest.mark.parametrize("agent", [PPO, SAC], ids=["ppo", "sac"])
+@pytest.mark.parametrize(
+    "agent", [PPO, SAC, PPO.replace(recurrent=True)], ids=["ppo", "sac", "recurrent"]
+)
 def test_a_run_uses_the_kernel_unless_it_is_off_and_learns_the_same(agent, monkeypatch):
     found = []
     for setting, note in (("", f"{BUILDS[-1]} kernel"), ("OFF", "kernel off")):
@@ -46,7 +48,9 @@ def test_a_run_uses_the_kernel_unless_it_is_off_and_learns_the_same(agent, monke
         assert note in describe_devices()
         experiment = experiment_of(agent)
         text = experiment.program(0, 1).loops[None].as_text()
-        assert all((f'"{name}"' in text) == (not setting) for name in library.HANDLERS)
+        for name in library.HANDLERS:
+            needed = "gru" not in name or getattr(agent, "recurrent", False)
+            assert (f'"{name}"' in text) == (needed and not setting)
         found.append(quiet(agent, TASK, 64, eval_episodes=0).state(0).params)
     assert_close(*found)
 
@@ -62,27 +66,28 @@ def test_an_unknown_build_is_refused_before_anything_is_written(jaxrl, monkeypat
 @given(st.integers(1, 500), st.integers(1, 2**26))
 def test_a_block_fits_the_cache_and_leaves_few_empty_places(runs, work):
     block = CPU.block(runs, work)
-    assert 1 <= block <= min(runs, 8)
+    assert 1 <= block <= min(runs, 16)
     assert block == 1 or block * work <= CPU.bytes_in_block
     assert -runs % block <= runs / 3
 
 
 @needs_kernel
 def test_runs_in_blocks_with_empty_places_are_the_runs_alone():
-    seeds = 11 * jax.device_count() - 1
+    seeds = 17 * jax.device_count() - 1
     layout = Layout.of(PPO, rl.make(TASK), seeds)
-    assert (layout.width, layout.block) == (12, 6)
+    assert (layout.width, layout.block) == (18, 9)
     together = quiet(PPO, TASK, 64, seeds, eval_episodes=0)
     for seed in (0, 7, seeds - 1):
         alone = quiet(PPO, TASK, 64, [seed], eval_episodes=0)
         assert_close(together.state(seed).params, alone.state(0).params)
 
 
+@needs_kernel
 @pytest.mark.parametrize(
-    "change", [{"recurrent": True}, {"activation": "gelu"}, {"hidden": (512,) * 2}]
+    "change", [{"recurrent": True}, {"activation": "gelu"}, {"layer_norm": True}]
 )
-def test_networks_that_xla_runs_take_their_turns(change):
-    assert Layout.of(PPO.replace(**change), rl.make(TASK), 64).block == 1
+def test_every_kind_of_default_network_goes_in_blocks(change):
+    assert Layout.of(PPO.replace(**change), rl.make(TASK), 64).block > 1
 
 
 def test_a_loss_that_cannot_be_batched_still_trains_many_seeds():
