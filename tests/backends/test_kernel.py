@@ -97,6 +97,17 @@ def test_dense_layers(rows, inputs, layers, runs):
     agree(over(runs, passes), *arguments, calls=LAYERS)
 
 
+@settings(max_examples=6)
+@given(SIZES, *[st.sampled_from([64, 128, 192])] * 2, st.sampled_from([-9, 0, 9]), RUNS)
+@example(601, 128, 64, 0, ())
+def test_products_that_skip_a_relus_zeros(rows, first, second, shift, runs):
+    """With a `shift`, a layer's units are all dead, or all alive."""
+    plan = [(DENSE, first, "relu"), (DENSE, second, "relu"), (DENSE, second, "relu", {"skip": 1})]
+    layers, x, dy = network((rows, 64), plan, runs)
+    layers[0].bias[:] += shift
+    agree(over(runs, passes), layers, x, dy, calls=LAYERS)
+
+
 @settings(max_examples=8)
 @given(SIZES, SIZES.filter(lambda n: n > 3), ACTIVATIONS, RUNS, st.booleans())
 def test_layer_normalisation(rows, size, activation, runs, first):

@@ -3,9 +3,9 @@
 
 #if defined(__x86_64__)
 #if defined(__clang__)
-#pragma clang attribute push(__attribute__((target("avx2,fma"))), apply_to = function)
+#pragma clang attribute push(__attribute__((target("avx2,fma,bmi"))), apply_to = function)
 #else
-#pragma GCC target("avx2,fma")
+#pragma GCC target("avx2,fma,bmi")
 #endif
 
 namespace {
@@ -24,6 +24,12 @@ void store_some(float *to, Vector v, Index count) {
 Vector larger(Vector a, Vector b) { return _mm256_max_ps(a, b); }
 Vector smaller(Vector a, Vector b) { return _mm256_min_ps(a, b); }
 Vector root(Vector v) { return _mm256_sqrt_ps(v); }
+std::uint64_t nonzero(const float *x) {
+  std::uint64_t bits = 0;
+  for (int i = 0; i < 64; i += kLanes)
+    bits |= std::uint64_t(_mm256_movemask_ps(Vector(_mm256_loadu_ps(x + i) != 0.0f))) << i;
+  return bits;
+}
 
 #include "adam.h"
 #include "gru.h"

@@ -4,8 +4,9 @@
 // The widest vectors that this processor and its operating system support, in floats.
 extern "C" __attribute__((visibility("default"))) int widest_lanes() {
 #if defined(__x86_64__)
-  if (__builtin_cpu_supports("avx512f")) return 16;
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return 8;
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
+      __builtin_cpu_supports("bmi"))
+    return __builtin_cpu_supports("avx512f") ? 16 : 8;
 #endif
   return 4;
 }

@@ -130,7 +130,8 @@ void forward(const Layer *layers, Index depth, Index samples) {
     if (l.kind == kConvolution) convolve(l, samples);
     if (l.kind == kDense)
       multiply({samples, l.height, l.width, {l.x, l.height}, weights_of(l), l.y,
-                l.skip ? layers[i + 1 - l.skip].x : nullptr, l.bias, {l.activation, l.slopes}});
+                l.skip ? layers[i + 1 - l.skip].x : nullptr, l.bias, {l.activation, l.slopes},
+                nullptr, i && layers[i - 1].activation == kRelu});
   }
 }
 
@@ -160,6 +161,7 @@ void backward(Layer *layers, Index depth, Index samples, const float *dy, const 
       if (i && (finished = layers[i - 1].kind != kConvolution))
         p.finish = {layers[i - 1].activation, nullptr, saved_by(layers[i - 1]),
                     layers[i - 1].dbias};
+      p.sparse = l.activation == kRelu;
       if (i || parts == 1) p.kept = &l.transposed;
       if (i) multiply(p);
       for (Index j = 0; i == 0 && j < parts; p.b = p.b.from(0, dx[j++].width))

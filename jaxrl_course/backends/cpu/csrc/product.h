@@ -3,11 +3,10 @@
 
 #include "tiles.h"
 
-constexpr Index kStrip = kTileVectors * kLanes, kNarrow = kLanes > 4 ? 4 : 3;
-constexpr Index kSlice = std::min<Index>(128, 4096 / kStrip);  // terms of a sum, at a time
+constexpr Index kNarrow = kLanes > 4 ? 4 : 3;  // the most columns of an output layer
 
 // Zipping a square's upper half with its lower half, log2(kLanes) times, transposes it.
-INLINE void transpose_square(const float *from, Index from_down, float *to) {
+INLINE void transpose_square(const float *from, Index from_down, float *to, Index to_down) {
   Vector rows[kLanes], zipped[kLanes];
   for (int i = 0; i < kLanes; i++) rows[i] = load(from + i * from_down);
 #pragma GCC unroll 4
@@ -18,28 +17,31 @@ INLINE void transpose_square(const float *from, Index from_down, float *to) {
     }
     for (int i = 0; i < kLanes; i++) rows[i] = zipped[i];
   }
-  for (int i = 0; i < kLanes; i++) store(to + i * kStrip, rows[i]);
+  for (int i = 0; i < kLanes; i++) store(to + i * to_down, rows[i]);
 }
 
-// Copies a strip of `b`, stored by rows or by columns, to rows of `kStrip`.
-void pack(Matrix b, Index depth, Index width, float *to) {
+// Copies a strip of `b`, stored by rows or by columns, to rows that are `down` apart.
+void pack(Matrix b, Index depth, Index width, float *to, Index down) {
   if (b.across == 1) {
-    for (Index k = 0; k < depth; k++) copy_padded(b.from(k, 0).data, to + k * kStrip, width);
+    for (Index k = 0; k < depth; k++) copy_padded(b.from(k, 0).data, to + k * down, width);
     return;
   }
   Index rows = depth - depth % kLanes, columns = width - width % kLanes;
   for (Index j = 0; j < columns; j += kLanes)
     for (Index k = 0; k < rows; k += kLanes)
-      transpose_square(b.from(k, j).data, b.across, to + k * kStrip + j);
+      transpose_square(b.from(k, j).data, b.across, to + k * down + j, down);
   for (Index k = 0; k < depth; k++)
-    for (Index j = k < rows ? columns : 0; j < width; j++) to[k * kStrip + j] = *b.from(k, j).data;
+    for (Index j = k < rows ? columns : 0; j < width; j++) to[k * down + j] = *b.from(k, j).data;
 }
 
 // Tiles read a strip of `b` where it lies, unless it is stored by columns, or its rows are so far
-// apart that they would push each other out of the cache.
+// apart that they would push each other out of the cache. A slice is some terms of every sum.
+template <int Vectors = kTileVectors>
 void wide(const Product &whole) {
+  constexpr Index kStrip = Vectors * kLanes, kSlice = std::min<Index>(128, 4096 / kStrip);
   alignas(64) float near[kSlice * kStrip];
   bool packs = whole.b.across != 1 || (whole.b.down % 128 == 0 && whole.height >= 24);
+  packs |= Vectors == kSparseVectors && whole.b.down != kStrip;
   Strips *kept = whole.kept && whole.kept->data ? whole.kept : nullptr;
   float *next = kept ? kept->data : near;
   Product p = whole;
@@ -50,10 +52,10 @@ void wide(const Product &whole) {
       Index width = std::min(kStrip, p.width - column);
       p.b = whole.b.from(k, column);
       if (packs) {
-        if (!(kept && kept->ready)) pack(p.b, p.depth, width, next);
+        if (!(kept && kept->ready)) pack(p.b, p.depth, width, next, kStrip);
         p.b = {next, kStrip}, next += kept ? p.depth * kStrip : 0;
       }
-      strip(p, column, width);
+      Vectors == kSparseVectors ? tiles<1, Vectors, true>(p, 0, column) : strip(p, column, width);
     }
     p.start = p.c, p.bias = nullptr;
   }
@@ -110,6 +112,7 @@ void narrow_by_rows(const Product p) {
 
 // For an `a` stored by columns: the transposed product, which is wide. It has no bias.
 void narrow_by_columns(const Product p) {
+  constexpr Index kSlice = 128;
   alignas(64) float flipped[kNarrow * kSlice];
   for (Index top = 0; top < p.height; top += kSlice) {
     Index rows = std::min(kSlice, p.height - top);
@@ -121,7 +124,9 @@ void narrow_by_columns(const Product p) {
 }
 
 void multiply(const Product &p) {
-  if (p.a.across % 512 == 0 && p.width >= 2 * kStrip) return wide_in_panels(p);
+  if (p.a.across % 512 == 0 && p.width >= 128) return wide_in_panels(p);
+  if constexpr (kLanes == 8)
+    if (p.sparse && (p.width | p.depth) % 64 == 0 && p.height >= 4) return wide<kSparseVectors>(p);
   if (p.width > kNarrow) return wide(p);
   p.a.across == 1 ? narrow_by_rows(p) : narrow_by_columns(p);
   const Finish &f = p.finish;

@@ -32,7 +32,13 @@ struct Product {
   const float *start = nullptr, *bias = nullptr;
   Finish finish = {};
   Strips *kept = nullptr;
+  bool sparse = false;  // `a` has been through a ReLU, so about half of it is zeros
 };
+
+// A tile of this many vectors has one row, and skips the zeros among its 64 terms. Only AVX2 uses
+// it: with AVX-512, 64 columns are too few sums to keep the processor busy.
+constexpr int kSparseVectors = 8;
+std::uint64_t nonzero(const float *x);  // a bit for each of 64 floats
 
 // Rows from `row` on, of the columns from `column` on. `b` is those columns' own strip, and `last`
 // is how many lanes of the last vector are in use.
@@ -43,7 +49,7 @@ INLINE void tile(const Product &p, Index row, Index column, Index last) {
   auto each = [&](auto body) ALWAYS {
 #pragma GCC unroll 8
     for (int r = 0; r < Rows; r++)
-#pragma GCC unroll 4
+#pragma GCC unroll 8
       for (int v = 0; v < Vectors; v++)
         body(sums[r][v], corner + r * down + v * kLanes, v, v + 1 < Vectors ? kLanes : last);
   };
@@ -53,19 +59,29 @@ INLINE void tile(const Product &p, Index row, Index column, Index last) {
   each([&](Vector &sum, Index, int v, Index) { sum = across[v]; });
   if (p.start) each([&](Vector &sum, Index at, int, Index n) { sum += load(p.start + at, n); });
 
-  const float *a = p.a.data + row * p.a.down, *b = p.b.data;
   const Index a_down = p.a.down, a_across = p.a.across, b_down = p.b.down, depth = p.depth;
-  if (depth < 1) __builtin_unreachable();  // Or the sums would be kept in memory.
-#pragma GCC unroll 4
-  for (Index k = 0; k < depth; k++, a += a_across, b += b_down) {
-#pragma GCC unroll 4
+  auto add_term = [&](const float *a, const float *b) ALWAYS {
+#pragma GCC unroll 8
     for (int v = 0; v < Vectors; v++)
       across[v] = load(b + v * kLanes, v + 1 < Vectors ? kLanes : last);
 #pragma GCC unroll 8
     for (int r = 0; r < Rows; r++)
-#pragma GCC unroll 4
+#pragma GCC unroll 8
       for (int v = 0; v < Vectors; v++) sums[r][v] += a[r * a_down] * across[v];
+  };
+  const float *a = p.a.data + row * a_down, *b = p.b.data;
+  if constexpr (Vectors == kSparseVectors) {
+    for (std::uint64_t left = nonzero(a); left; left &= left - 1) {
+      const float *terms = b + std::uint64_t(__builtin_ctzll(left)) * Vectors * kLanes;
+      asm("" : "+r"(terms));  // Intel splits an instruction whose address has two registers.
+      add_term(a + __builtin_ctzll(left), terms);
+    }
+  } else {
+    if (depth < 1) __builtin_unreachable();  // Or the sums would be kept in memory.
+#pragma GCC unroll 4
+    for (Index k = 0; k < depth; k++, a += a_across, b += b_down) add_term(a, b);
   }
+
   const Finish &f = p.finish;
   if (f.saved) {
     with_chain_rule(f.activation, [&](auto rule) ALWAYS {
