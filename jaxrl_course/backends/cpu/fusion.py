@@ -5,6 +5,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
+from jaxrl_course.backends.strategy import traced_for
 from jaxrl_course.core.types import Tree
 
 
@@ -16,6 +17,8 @@ def once(function: Callable[..., Tree], *args: Tree) -> Tree:
     optimisation barrier when it does so, but it cannot copy out of a branch. Accelerators skip the
     branch, which would cost them a trip to the host.
     """
+    if traced_for().saves_launches:  # Even a dropped branch splits a gradient's fusions.
+        return function(*args)
     function = jax.jit(function, inline=True)
     shapes = function.eval_shape(*args)
 
