@@ -106,7 +106,8 @@ def flops_of(workload: str) -> float | None:
     if work.get("preset"):
         return None
     agent = agent_for(work)
-    learning = 1 - getattr(agent, "warmup_steps", 0) / work["steps"]
+    # Updates begin with the step that ends the warm-up.
+    learning = 1 - max(0, getattr(agent, "warmup_steps", 0) - agent.num_envs) / work["steps"]
     return learning * flops_a_step(agent, rl.make(work["env"]))
 
 

@@ -21,7 +21,7 @@ def algorithm_for(work: dict[str, Any]) -> Any:
     env, params = gymnax.make(work["env"])
 
     def network(head: nn.Module) -> nn.Module:
-        layers = nn.Sequential([nn.Dense(SIZE), nn.tanh, nn.Dense(SIZE), nn.tanh])
+        layers = nn.Sequential((nn.Dense(SIZE), nn.tanh, nn.Dense(SIZE), nn.tanh))
         return Network(FeatureExtractor(layers), RNN(cell=nn.GRUCell(SIZE)), head)
 
     config = PPOConfig(
