@@ -47,7 +47,7 @@ def _recognized(equation: JaxprEqn, makers: Mapping[Any, JaxprEqn]) -> Step:
     floats = all(getattr(x, "dtype", None) == np.float32 and x.size for x in kinds)
     if not (floats and len(equation.outvars) == 1 and kinds[-1].ndim):
         return Step(equation, None, equation.invars)
-    for kind, pattern in _patterns(kinds[-1].shape):
+    for kind, pattern in _patterns(kinds[-1].shape, kinds[-1].sharding.mesh):
         bound = dict.fromkeys(pattern.invars)
         if _matches(pattern, pattern.outvars[0], equation.outvars[0], makers, bound):
             return Step(equation, kind, list(bound.values()))
@@ -77,9 +77,13 @@ def _flax_norm(x: Array, gain: Array) -> Any:
 
 
 @functools.lru_cache(maxsize=256)
-def _patterns(shape: tuple[int, ...]) -> list[tuple[str, Any]]:
-    """The layers of several operations, as the installed libraries trace them for this shape."""
-    x, gain = (jax.ShapeDtypeStruct(sizes, np.float32) for sizes in (shape, shape[-1:]))
+def _patterns(shape: tuple[int, ...], mesh: Any) -> list[tuple[str, Any]]:
+    """The layers of several operations, as the installed libraries trace them for this shape.
+
+    An array on a mesh of devices is traced differently from one on none.
+    """
+    whole = None if mesh.empty else jax.NamedSharding(mesh, jax.P())
+    x, gain = (jax.ShapeDtypeStruct(n, np.float32, sharding=whole) for n in (shape, shape[-1:]))
 
     def traced(function: Callable[..., Array], *arguments: Any) -> Any:
         return jax.make_jaxpr(lambda *given: function(*given))(*arguments).jaxpr

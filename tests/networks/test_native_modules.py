@@ -13,6 +13,7 @@ from jaxrl_course.backends.cpu import library
 from jaxrl_course.backends.layers import ACTIVATIONS
 from jaxrl_course.backends.strategy import fast_paths
 from jaxrl_course.compiled.layout import Layout
+from jaxrl_course.experiment.spec import Experiment
 from jaxrl_course.networks.native_modules import has_products, with_native_layers
 
 pytestmark = pytest.mark.skipif(library.chosen() == library.OFF, reason="needs the kernel")
@@ -147,6 +148,21 @@ def attending(x):
 def test_runs_go_in_blocks_unless_xla_keeps_some_products(body, in_blocks):
     layout = Layout.of(rl.PPO(network=Written(body)), rl.make("CartPole-v1"), 64)
     assert (layout.block > 1) == in_blocks
+
+
+@pytest.mark.parametrize(("seeds", "envs"), [(1, 4), (8, 4), (1, 1024)])
+def test_layers_stay_joined_in_each_layout_over_the_devices(seeds, envs):
+    def every_layer(x):
+        for activation in (nn.relu, nn.swish, nn.elu, nn.gelu):
+            x = activation(nn.LayerNorm()(nn.Dense(8)(x)))
+        return x
+
+    def calls(network):
+        agent = rl.PPO(network=network, num_envs=envs, rollout_length=8)
+        program = Experiment.of(agent, "SpeedLimit-v0", 64, seeds, None, 0, 100).program(0, seeds)
+        return program.loops[None].as_text().count('"jaxrl_layers_')
+
+    assert calls(Written(every_layer)) == calls(None)
 
 
 def test_a_module_learns_the_same_with_the_kernel_and_without(monkeypatch):
