@@ -22,7 +22,9 @@ def algorithm_for(work: dict[str, Any]) -> Any:
 
     def network(head: nn.Module) -> nn.Module:
         layers = nn.Sequential((nn.Dense(SIZE), nn.tanh, nn.Dense(SIZE), nn.tanh))
-        return Network(FeatureExtractor(layers), RNN(cell=nn.GRUCell(SIZE)), head)
+        # Orthogonal weights call LAPACK, which can hang when each core is a device.
+        cell = nn.GRUCell(SIZE, recurrent_kernel_init=nn.initializers.lecun_uniform())
+        return Network(FeatureExtractor(layers), RNN(cell=cell), head)
 
     config = PPOConfig(
         name="ppo",
