@@ -87,8 +87,9 @@ def rejax_others() -> dict[str, Any]:
 
 
 def release() -> dict[str, Any]:
-    """Workloads that no peer runs."""
-    return at_equal_work(None, ("Breakout", "SAC-wide"), next(iter(instruction_sets())))
+    """Other sizes and tasks, beside the last release alone."""
+    names = "PPO-deep", "Breakout", "SAC-wide"
+    return at_equal_work(None, names, next(iter(instruction_sets())))
 
 
 def sbx() -> dict[str, Any]:
