@@ -14,6 +14,7 @@ from jaxrl_course.bench.throughput import random_policy as random_policy
 from jaxrl_course.storage import checkpoint
 
 ROOT = Path(__file__).parent.parent
+MENAGERIE = ROOT / "build" / "menagerie"  # the robots' models, which `make test-all` fetches
 KEY = jax.random.key(0)
 CONSTANT, OBSERVATION, ACTION, LATER, ENDLESS = range(5)
 

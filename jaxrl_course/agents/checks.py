@@ -10,7 +10,7 @@ from jaxrl_course.envs.task import Task, actions_of
 
 
 def check_recurrent(agent: Any) -> None:
-    if agent.recurrent and (agent.network is not None or not agent.hidden):
+    if agent.recurrent and ("network" in agent._own_networks() or not agent.hidden):
         raise InputError("recurrent needs the default network, with at least one hidden layer.")
 
 
@@ -19,14 +19,15 @@ def check_bounded(name: str, task: Task) -> None:
         raise InputError(f"{name} needs finite action bounds, but got {task.action_space}.")
 
 
-def check_privileged(names: tuple[str, ...], task: Task) -> None:
+def check_hidden_entries(setting: str, names: tuple[str, ...], network: str, task: Task) -> None:
+    """`setting` hides the entries `names` of the observation from one `network`."""
     if not names:
         return
     entries = features(task.observation_space)
     if not isinstance(entries, Mapping):
-        raise InputError(f"privileged needs a dictionary observation; {task.name} has {entries}.")
+        raise InputError(f"{setting} needs a dictionary observation; {task.name} has {entries}.")
     for name in names:
         if name not in entries:
-            raise unknown("privileged entry", name, entries)
+            raise unknown(f"{setting} entry", name, entries)
     if entries.keys() <= set(names):
-        raise InputError("privileged names every entry, and so leaves the actor nothing to see.")
+        raise InputError(f"{setting} names every entry, and leaves the {network} nothing to see.")

@@ -20,6 +20,7 @@ from jaxrl_course.core.trees import cast_like
 from jaxrl_course.core.types import Metrics, Scalar, Tree
 from jaxrl_course.envs.task import Task, actions_of, step_shapes
 from jaxrl_course.envs.wrappers import unwrapped
+from jaxrl_course.networks.images import ENCODERS, fits, is_large
 from jaxrl_course.networks.inputs import Inputs
 from jaxrl_course.networks.modules import Model, Torso
 from jaxrl_course.networks.network import PRECISIONS, Network, Neural
@@ -34,15 +35,22 @@ MODULE = Rule(
     lambda x: x is None or isinstance(x, nn.Module),
     "a Flax module, or a function of rngs that makes an NNX one",
 )
+_NETWORK = Rule(
+    lambda x: MODULE.holds(x) or (isinstance(x, str) and x in ENCODERS),
+    f"one of {', '.join(ENCODERS)}; or {MODULE.words}",
+)
+_USUAL_HIDDEN = (64, 64)
 
 
 class NeuralAgent(Agent):
     """An agent that builds networks and trains them by gradient descent."""
 
-    hidden: tuple[int, ...] = setting((64, 64), "Sizes of the hidden layers.", POSITIVE)
+    hidden: tuple[int, ...] = setting(_USUAL_HIDDEN, "Sizes of the hidden layers.", POSITIVE)
     activation: str = setting("tanh", "Of the hidden layers.", one_of(*ACTIVATIONS))
     layer_norm: bool = setting(False, "Normalise each hidden layer before its activation.")
-    network: Any = setting(None, "Your own Flax module, as the torso.", MODULE, static=True)
+    network: Any = setting(
+        None, "nature, impala or small, for images; or your own Flax module.", _NETWORK, static=True
+    )
     optimizer: Given = setting(None, "One of Optax's, such as adamw; None is Adam.", static=True)
     learning_rate: float = setting(1e-3, "The optimiser's step size.", POSITIVE)
     anneal_learning_rate: bool = setting(True, "Lower the step size linearly to 0.")
@@ -61,11 +69,20 @@ class NeuralAgent(Agent):
             vars(self)[name] = as_linen(getattr(self, name))
         super().__post_init__()
         Optimizer.of(self).check()
+        if self._critic_hidden is not None and self._own_networks():
+            raise InputError("critic_hidden sizes the default critic, and your module replaces it.")
 
     def check(self, task: Task) -> None:
         super().check(task)
         if self.has_memory and not self.supports_memory:
             raise InputError(f"network has a carry, which {type(self).__name__} cannot train.")
+        if isinstance(name := self.network, str) and not any(
+            fits(name, x) for x in self._inputs(task).image_shapes
+        ):
+            raise InputError(
+                f"network={name!r} is for images of at least {ENCODERS[name].smallest} pixels a "
+                f"side, and {task.name} shows {task.observation_space}."
+            )
 
     def torso(self) -> nn.Module:
         return Torso(self.hidden, self.activation, self._normalizes_layers)
@@ -74,11 +91,31 @@ class NeuralAgent(Agent):
     def _normalizes_layers(self) -> bool:
         return self.settings().get("layer_norm", False)
 
+    @property
+    def _critic_hidden(self) -> tuple[int, ...] | None:
+        """That setting of our actor-critics. A user's own of the same name is left to them."""
+        declared = self.fields().get("critic_hidden")
+        return self.settings()["critic_hidden"] if declared and declared.metadata else None
+
     def _own_networks(self) -> dict[str, Any]:
         """The user's modules, by the settings that hold them."""
         fields = self.fields().items()
         held = (k for k, x in fields if k == "network" or x.metadata.get("rule") is MODULE)
-        return {name: module for name in held if (module := getattr(self, name)) is not None}
+        given = {name: getattr(self, name) for name in held}
+        return {name: x for name, x in given.items() if not (x is None or isinstance(x, str))}
+
+    def _encoder(self, inputs: Inputs) -> str:
+        """The name of the network for the images among `inputs`."""
+        if isinstance(self.network, str):
+            return self.network
+        return "nature" if any(map(is_large, inputs.image_shapes)) else "small"
+
+    def _torso_for(self, inputs: Inputs) -> nn.Module:
+        """Nature's and IMPALA's networks end in a layer of their own, so need no usual `hidden`."""
+        torso, encoder = self.torso(), self._encoder(inputs)
+        if not isinstance(torso, Torso) or encoder == "small":
+            return torso
+        return torso.clone(encoder=encoder, encoder_alone=torso.hidden == _USUAL_HIDDEN)
 
     @property
     def has_memory(self) -> bool:
@@ -102,19 +139,22 @@ class NeuralAgent(Agent):
         Returns:
             A network. `network(obs)` returns the outputs and the next carry.
         """
-        if self.network is None:
-            model = Model(self.torso(), **output)
+        inputs, precision = self._inputs(task), self.settings().get("matmul_precision")
+        if "network" not in self._own_networks():
+            model = Model(self._torso_for(inputs), **output)
         else:
             mixer = Torso(self.hidden[-1:], self.activation, self._normalizes_layers)
             model = Model(self.network, mixer=mixer, **output)
-        inputs, precision = self._inputs(task), self.settings().get("matmul_precision")
         return Neural(
             inputs=inputs, model=model, precision=precision, params=params, normalizer=normalizer
         )
 
     def _build_critic(self, task: Task, params: Tree, normalizer: Tree, **output: Any) -> Neural:
-        """`build`, on the `critic_network` if there is one."""
+        """`build`, on the `critic_network` or in the sizes of `critic_hidden`, if one is set."""
         critic, own = self.build(task, params, normalizer, **output), self._own_networks()
+        if self._critic_hidden is not None:
+            torso = critic.model.torso.clone(hidden=self._critic_hidden, encoder_alone=False)
+            return critic.replace(model=critic.model.clone(torso=torso))
         if "critic_network" not in own:
             return critic
         model = Model(own["critic_network"], own_critic=True, **output)
@@ -123,7 +163,7 @@ class NeuralAgent(Agent):
     def _inputs(self, task: Task, for_own_network: bool = False) -> Inputs:
         """A user's own network gets an image's axes in the task's order."""
         inputs = Inputs.of(task.observation_space)
-        default = self.network is None and not for_own_network
+        default = "network" not in self._own_networks() and not for_own_network
         if default and self.settings().get("flatten_images"):
             return dataclasses.replace(inputs, flattens=True)
         if not (self.infer_images and any(len(space.shape) > 2 for space in inputs.spaces)):

@@ -9,6 +9,7 @@ from jaxtyping import Float
 from jaxrl_course.analysis.named_results import check_evaluated, numbered, only
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.settings import numbers
+from jaxrl_course.envs.task import Task
 
 References = Mapping[str, tuple[float, float]]  # by task, the returns that count as 0 and as 1
 
@@ -64,6 +65,19 @@ def scaled(results: Any, references: References | None) -> Scaled:
         for name, own in named.items()
     }
     return Scaled(scores, used)
+
+
+def published(tasks: Mapping[str, Task]) -> References | None:
+    """The scores of a random player and of a human, if every task has them, as Atari's do."""
+    found = {name: pair for name, task in tasks.items() if (pair := task._references)}
+    return found if len(found) == len(tasks) else None
+
+
+def references_for(results: Any, references: References | None) -> References | None:
+    """Those given or, for results on several tasks, any that are `published`."""
+    if references is not None or not spans_tasks(results, None):
+        return references
+    return published({name: x.task() for name, x in next(iter(by_task(results).values())).items()})
 
 
 def checked_references(references: Any, tasks: list[str]) -> dict[str, tuple[float, float]]:

@@ -19,6 +19,7 @@ LIBRARIES = {
     "navix": ("navix", "navix_task:NavixTask", "Navix-DoorKey-5x5-v0"),
     "jaxmarl": ("jaxmarl", "jaxmarl_task:JaxMARLTask", "MPE_simple_spread_v3"),
     "gymnasium": ("gymnasium", "gymnasium_task:GymnasiumTask", "LunarLander-v3"),
+    "atari": ("ale_py", "atari_task:AtariTask", "Pong-v5"),
 }
 EXAMPLES = [f"{prefix}/{example}" for prefix, (*_, example) in LIBRARIES.items()]
 

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import jaxrl_course as rl
+from jaxrl_course.cli import settings
 from jaxrl_course.cli.arguments import Arguments, add_plot, command
 from jaxrl_course.cli.output import save_plot, show, table
 from jaxrl_course.core.errors import InputError
@@ -13,6 +14,8 @@ def register(commands: Any) -> None:
     parser = command(commands, "evaluate", evaluate)
     parser.add_argument("directory", metavar="DIR")
     parser.add_argument("--episodes", type=int, default=128, metavar="N", help="for each run")
+    changes = {"type": settings.pair, "action": "append", "default": []}
+    parser.add_argument("--task", metavar="NAME=VALUE", help="change the task", **changes)
     parser = command(commands, "render", render, json=False)
     add_policy(parser)
     parser.add_argument("--seed", type=int, default=0, help="of the episode")
@@ -45,7 +48,7 @@ def policy_and_task(args: Arguments) -> tuple[Any, Any]:
 def evaluate(args: Arguments) -> None:
     """Evaluate the policies in a run folder."""
     result = rl.load(args.directory)
-    runs = result.evaluate(args.episodes)
+    runs = result.evaluate(args.episodes, **settings.values_of(args.task, None, result.task()))
     returns = runs["episode_return"].to_numpy()
     data = {"steps": result.steps, "finished": result.finished, "returns": returns, "runs": runs}
     note = (

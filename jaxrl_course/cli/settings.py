@@ -88,8 +88,8 @@ def add_flags(parser: Parser, arguments: list[str]) -> None:
     for key, field in agent.fields().items():
         kind, flag = annotation(field), key.replace("_", "-")
         options: dict[str, Any] = {"dest": _PREFIX + key, "default": argparse.SUPPRESS}
-        if "Any" in kind:
-            continue  # Objects, such as a network, can only be given in Python.
+        if "Any" in kind and key != "network":  # That one may be a name.
+            continue  # Objects, such as a dataset, can only be given in Python.
         text = f"{field.metadata.get('help', '')} Without a preset: {getattr(agent, key)}."
         extra = {"bool": {"nargs": "?", "const": True}, "tuple": {"nargs": "*"}}.get(
             kind.partition("[")[0], {}

@@ -20,7 +20,8 @@ from jaxrl_course.core.trees import nbytes, take
 from jaxrl_course.core.types import Tree
 from jaxrl_course.envs.task import Task, step_shapes
 from jaxrl_course.envs.vec_env import vec_env
-from jaxrl_course.networks.modules import Torso, is_image
+from jaxrl_course.networks.images import channels_lead, is_image
+from jaxrl_course.networks.modules import Torso
 from jaxrl_course.networks.native_modules import has_products
 
 RUN_AXIS = "runs"
@@ -49,11 +50,13 @@ class Layout:
         devices = devices or jax.devices()
         if count == 1 and shards_envs(agent, task, len(devices)):
             return Layout(Mesh(np.array(devices), (ENV_AXIS,)), 1, 1)
+        if vec_env(task).steps_runs_together:
+            devices = devices[: 1 + _overlaps(agent, task)]
         width = math.ceil(count / len(devices))
         if jax.process_count() == 1:
             devices = devices[: math.ceil(count / width)]
         hardware, block = Hardware.current(), 1
-        if hardware.vectorizes(agent.vectorize_runs):
+        if hardware.vectorizes(gains_by_vmap(agent, task)):
             block = width
         elif is_native(agent, task):
             block = hardware.block(width, work_bytes(agent, task, 0))
@@ -143,6 +146,22 @@ class Layout:
         return lifted
 
 
+def _overlaps(agent: Agent, task: Task) -> bool:
+    """Whether half of the runs learn while the other half's simulators step.
+
+    That pays on a CPU, for an agent that learns after every step. Runs that collect whole rollouts
+    would all be stepping at the same time, so they do better to share one call. It needs workers,
+    since a call that hangs would block every device, and only a process can be killed.
+    """
+    learns_often = agent._update_schedule() is not None
+    return learns_often and vec_env(task).has_workers and not Hardware.current().batches_runs
+
+
+def gains_by_vmap(agent: Agent, task: Task) -> bool:
+    """Whether runs are best trained together under `vmap`, even on a CPU."""
+    return agent.vectorize_runs or vec_env(task).steps_runs_together
+
+
 def shards_envs(agent: Agent, task: Task, devices: int) -> bool:
     """Whether one run is large enough to spread its environments over every device.
 
@@ -159,7 +178,7 @@ def is_native(agent: Any, task: Task) -> bool:
     """Whether the native kernel does nearly all of the agent's learning."""
     if not (agent._steady and kernel_in_use()):
         return False
-    if isinstance(agent.network or agent.torso(), Torso):
+    if isinstance(agent._own_networks().get("network") or agent.torso(), Torso):
         return True
     return not has_products(_outputs.trace(agent, task, loop.state_shapes(agent, task)).jaxpr.jaxpr)
 
@@ -179,7 +198,7 @@ def size_setting(agent: Agent, name: str, otherwise: int) -> int:
 def work_bytes(agent: Agent, task: Task, eval_episodes: int) -> int:
     """A rough guess at the bytes of the temporary arrays of an iteration."""
     state, step = step_shapes(task)
-    images = any(is_image(x.shape) for x in jax.tree.leaves(step.obs))
+    images = any(is_image(x.shape) or channels_lead(x.shape) for x in jax.tree.leaves(step.obs))
     # A whole rollout goes forward, but only a minibatch goes back.
     per_unit = 4 + 12 // size_setting(agent, "minibatches", 1)
     units = sum(getattr(agent, "hidden", ())) * math.prod(task._agent_axis)

@@ -16,7 +16,7 @@ import jax
 from jaxrl_course.agents.agent import Agent, bulk_of, without_bulk
 from jaxrl_course.backends.hardware import Hardware, device_memory, host_memory
 from jaxrl_course.backends.hosts import agree
-from jaxrl_course.compiled.layout import work_bytes
+from jaxrl_course.compiled.layout import gains_by_vmap, work_bytes
 from jaxrl_course.compiled.loop import state_shapes
 from jaxrl_course.compiled.program import Program
 from jaxrl_course.core.errors import InputError
@@ -68,8 +68,8 @@ class MemoryBudget(NamedTuple):
             raise self._too_large_to_save(held, held, larger)
         check_count(runs, rest)
         least = min(held + work // _WORK_OVERSTATED, self.device)
-        fitting = Hardware.current().largest_batch(self.device, least, held, agent.vectorize_runs)
-        return min(fitting, saved)
+        together = gains_by_vmap(agent, task)
+        return min(Hardware.current().largest_batch(self.device, least, held, together), saved)
 
     def check(self, agent: Agent, program: Program, count: int, evaluates_early: bool) -> bool:
         """Raise OutOfMemory if a batch of `count` runs does not fit, by XLA's own figures.
@@ -187,7 +187,7 @@ def ran_out(error: Exception) -> bool:
 def work_settings(agent: Agent) -> str:
     settings = agent.settings()
     names = [*_SIZES, "buffer_size", *(["atoms"] if settings.get("distribution") else [])]
-    own = ["the size of your network"] if settings.get("network") else []
+    own = ["the size of your network"] if callable(settings.get("network")) else []
     return " or ".join([*(name for name in names if name in settings), *own, "eval_episodes"])
 
 

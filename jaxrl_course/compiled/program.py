@@ -19,6 +19,7 @@ import numpy as np
 
 from jaxrl_course.agents.agent import Agent, without_bulk
 from jaxrl_course.agents.update_schedule import Updates, UpdateSchedule
+from jaxrl_course.backends import lapack
 from jaxrl_course.backends.compiling import compile_program
 from jaxrl_course.backends.hardware import Hardware
 from jaxrl_course.backends.loops import FixedLoop
@@ -96,12 +97,13 @@ def _build(
     native: bool,
     hardware: Hardware,
 ) -> Program:
-    arguments = jax.tree.unflatten(tree, shapes)
+    arguments, platform = jax.tree.unflatten(tree, shapes), layout.mesh.devices.flat[0].platform
 
     def lower(function: Callable[..., Tree], *args: Any, **options: Any) -> Any:
         lifted = layout.over_runs(function, structure)
         with jax.set_mesh(layout.mesh) if layout.mesh.size > 1 else contextlib.nullcontext():
-            return jax.jit(lifted, out_shardings=layout.per_run, **options).lower(arguments, *args)
+            jitted = jax.jit(lifted, out_shardings=layout.per_run, **options)
+            return lapack.lower(jitted.trace(arguments, *args), platform)
 
     def begin(agent: Any, task: Any, key: Any, _: None) -> loop.Run:
         return loop.begin(agent, task, key, log_points)
@@ -113,7 +115,6 @@ def _build(
             return lower(loop.advance, *given, count, donate_argnums=1)
         return lower(functools.partial(loop.advance_fixed, fixed=fixed), *given, donate_argnums=1)
 
-    platform = layout.mesh.devices.flat[0].platform
     build = functools.partial(compile_program, platform=platform, hardware=hardware, native=native)
     # XLA compiles each function in a thread while Python traces the next.
     with ThreadPoolExecutor() as pool:

@@ -180,9 +180,15 @@ class _Pickler(pickle.Pickler):
         return NotImplemented
 
 
+class _ByValue(pickle._Pickler):
+    """Python's own. The one in C, in its `fast` mode, fails on an agent with many settings."""
+
+    reducer_override: Any = _Pickler.reducer_override
+
+
 def _pickled(value: Any, by_value: bool = False) -> bytes:
     """`by_value` gives equal things equal bytes, whichever of their parts are the same object."""
-    pickler = _Pickler(file := io.BytesIO())
+    pickler = (_ByValue if by_value else _Pickler)(file := io.BytesIO())
     pickler.fast = by_value
     pickler.dump(value)
     return file.getvalue()

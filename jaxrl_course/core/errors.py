@@ -12,6 +12,12 @@ class UnknownKeyword(InputError, TypeError):
 class SimulatorError(RuntimeError):
     """An environment on the host raised an exception, or its worker died."""
 
+    run: int | None = None  # the run that it belongs to, if that is known
+
+
+class SimulatorHang(SimulatorError):
+    """An environment on the host did not return in time."""
+
 
 class UnfitSimulator(SimulatorError, InputError):
     """An environment on the host broke its own spaces, or cannot be used as it was given."""

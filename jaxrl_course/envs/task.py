@@ -1,6 +1,6 @@
 """The interface of a task, and the calls through which the engine uses one."""
 
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,15 @@ NEVER_ENDS = (
     "it has no time limit, and an episode ran past the most that is played whole without one "
     f"({EPISODE_STEPS:,} steps, or {PADDED_STEPS:,} where it is padded). Set max_steps_in_episode"
 )
+HUMAN_NORMALIZED = "human_normalized_score"  # a metric of tasks that have `_references`
+
+
+class FrameStack(NamedTuple):
+    """How an observation is made of frames. With each step the oldest goes, and a new one comes."""
+
+    frames: int = 1
+    axis: int = 0  # 0 if the first axis counts them; -1 if they are joined along the last
+    short_episode: int = 8  # steps. Episodes are seldom shorter on average.
 
 
 class Task(Node):
@@ -69,6 +78,15 @@ class Task(Node):
     def _has_dead_ends(self) -> bool:
         """Whether a state that allows no action is part of the game, and not a fault."""
         return False
+
+    @property
+    def _frame_stack(self) -> FrameStack:
+        return FrameStack()
+
+    @property
+    def _references(self) -> tuple[float, float] | None:
+        """The returns of a random player and of a human, where they are published."""
+        return None
 
     def reset(self, key: Key) -> tuple[Tree, Tree]:
         """Begin an episode.

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import jax
 from jaxtyping import Array, Bool
 
+from jaxrl_course.backends.sharding import on_each_device
 from jaxrl_course.core.types import Key, TimeStep, Tree
 from jaxrl_course.envs.task import Task, reset_task, step_task
 
@@ -24,6 +25,8 @@ class VecEnv:
     needs_valid_actions: ClassVar[bool] = False
     # Its environments can be spread over several devices.
     can_be_sharded: ClassVar[bool] = True
+    # A step of several runs costs less than their steps in turn, on any device.
+    steps_runs_together: ClassVar[bool] = False
 
     def __init__(self, task: Any) -> None:
         self.task = task
@@ -31,6 +34,11 @@ class VecEnv:
     @property
     def needs_normalizer(self) -> bool:
         """Whether the task leaves it to the agent to normalise observations."""
+        return False
+
+    @property
+    def has_workers(self) -> bool:
+        """Whether its environments are in other processes."""
         return False
 
     def reset(self, keys: Key, once: bool) -> tuple[Tree, Tree]:
@@ -41,7 +49,14 @@ class VecEnv:
         self, state: Tree, action: Tree, keys: Key, at_limit: Bool[Array, "B"]
     ) -> tuple[Tree, TimeStep]:
         """One step in every environment. `at_limit` marks those that reach the time limit by it."""
-        return jax.vmap(functools.partial(step_task, self.task))(state, action, keys)
+
+        def step_each(task: Task, keys: Key, state: Tree, action: Tree) -> tuple[Tree, TimeStep]:
+            return jax.vmap(functools.partial(step_task, task))(state, action, keys)
+
+        if self.task._cheap:
+            return step_each(self.task, keys, state, action)
+        # The compiler cannot split every operation of a physics engine among devices.
+        return on_each_device(step_each, self.task, keys, state, action)
 
     def sample(self, play: Callable[[Key], Tree], keys: Key) -> Tree:
         """`play(key)` for as many of `keys` as is cheap, stacked."""

@@ -14,7 +14,7 @@ from jaxrl_course.core.trees import cast_like
 from jaxrl_course.core.types import Key, TimeStep, Tree, applied, features, with_applied
 from jaxrl_course.envs.adapters.gymnax_task import GymnaxTask
 from jaxrl_course.envs.spaces import Box, Indices
-from jaxrl_course.envs.task import Task, reset_task, step_task
+from jaxrl_course.envs.task import FrameStack, Task, reset_task, step_task
 from jaxrl_course.envs.vec_env import vec_env
 
 _TASK = Rule(lambda task: isinstance(task, Task), "a Task, such as rl.make(id) returns")
@@ -100,6 +100,10 @@ class StackObservations(Wrapper):
 
         space = self.task.observation_space
         return _with_features(space, jax.tree.map(stacked, features(space)))
+
+    @property
+    def _frame_stack(self) -> FrameStack:
+        return FrameStack(self.frames, axis=-1)
 
     def _frame(self, obs: Tree) -> Tree:
         def encode(space: Any, x: Array) -> Array:

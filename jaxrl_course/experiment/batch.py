@@ -1,7 +1,6 @@
 """A batch of runs on the devices, which can advance, be evaluated, be saved and be restored."""
 
 import contextlib
-import dataclasses
 import functools
 import time
 import warnings
@@ -18,15 +17,15 @@ from jaxrl_course.backends.hardware import Hardware
 from jaxrl_course.backends.hosts import to_host
 from jaxrl_course.backends.strategy import fast_paths
 from jaxrl_course.compiled import loop
-from jaxrl_course.compiled.layout import Arguments, shards_envs
+from jaxrl_course.compiled.layout import Arguments, shards_envs, size_setting
 from jaxrl_course.compiled.memory import MemoryBudget, evenly
 from jaxrl_course.compiled.program import Program
 from jaxrl_course.core.errors import InputError
-from jaxrl_course.core.trees import take
 from jaxrl_course.core.types import Arrays, Tree
-from jaxrl_course.envs.host.session import Session
+from jaxrl_course.envs.host.session import PADDING, Session
 from jaxrl_course.envs.host.task import HostTask
 from jaxrl_course.envs.task import Task
+from jaxrl_course.envs.vec_env import vec_env
 from jaxrl_course.experiment.snapshot import BUDGET, Snapshot, log_arrays
 from jaxrl_course.experiment.spec import Experiment
 from jaxrl_course.experiment.warm_start import first_arrays
@@ -43,9 +42,16 @@ class RunBatch:
     hold a second copy of its replay buffers.
     """
 
-    most_runs: ClassVar[int] = 2**62
-    state_copies: ClassVar[int] = 1  # of each run, held on the devices
     spans_hosts: ClassVar[bool] = True
+
+    @staticmethod
+    def most_runs(agent: Agent, task: Any) -> int:
+        return 2**62
+
+    @staticmethod
+    def state_copies(task: Any) -> int:
+        """Of each run, held on the devices."""
+        return 1
 
     def __init__(
         self,
@@ -67,7 +73,7 @@ class RunBatch:
         self._open, self._launcher = contextlib.ExitStack(), ThreadPoolExecutor(1)
 
     def __enter__(self) -> Self:
-        self._arguments = self._arguments_of(self.experiment)
+        self._arguments = self._arguments_of_runs()
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -149,7 +155,8 @@ class RunBatch:
     def _policy_fields(self) -> list[str]:
         return _acting_fields(*self.experiment.variant(self.runs[0]))
 
-    def _arguments_of(self, experiment: Experiment) -> Arguments:
+    def _arguments_of_runs(self) -> Arguments:
+        experiment = self.experiment
         used, which = np.unique(np.array(self.runs) // len(experiment.seeds), return_inverse=True)
         variants, seeds = [experiment.variants[i] for i in used], map(experiment.seed, self.runs)
         return self.program.layout.arguments(variants, list(seeds), which)
@@ -167,38 +174,54 @@ class RunBatch:
 
 
 class HostRunBatch(RunBatch):
-    """One run whose simulators are on the host. They can fail, and they cannot be saved.
+    """Runs whose simulators are on the host. Those can fail, and they cannot be saved.
 
     After a failure the program trains on zeros until it returns. So the batch keeps a backup of an
     earlier state, and `recover` returns to that.
     """
 
-    most_runs, state_copies, spans_hosts = 1, 2, False
+    spans_hosts = False
     _backup: tuple[loop.Run, int] | None = None
     _next_backup = 0.0  # The backup must not be older than an evaluation or a checkpoint.
 
+    @staticmethod
+    def most_runs(agent: Agent, task: Any) -> int:
+        each = vec_env(task).envs_to_play(size_setting(agent, "num_envs", 1))
+        return max(1, task.max_simulators // each)
+
+    @staticmethod
+    def state_copies(task: Any) -> int:
+        return 1 + task._can_fail
+
     def __enter__(self) -> Self:
-        name = self.experiment.task.name
-        self._session = self._open.enter_context(Session(name))
+        self._task: Any = self.experiment.variant(self.runs[0]).task
+
+        def opened() -> Session:
+            session = Session(self._task.name, self.runs, self._task.step_timeout)
+            return self._open.enter_context(session)
+
+        self._session = opened()
         # Evaluations during training have simulators of their own, so episodes in progress go on.
-        aside = self.experiment.evaluations and self._open.enter_context(Session(name))
-        self._evaluation_session = aside or self._session
-        super().__enter__()
+        self._evaluation_session = opened() if self.experiment.evaluations else self._session
         self._arguments = self._arguments_in(self._session)
         return self
 
     def restore(self, saved: Snapshot) -> None:
+        self.iteration = saved.iteration - saved.cut_short
+        fresh = self._first_run().state
+        if saved.replay is None:  # Training has ended, and only the evaluation is left.
+            saved.replay = to_host(checkpoint.flatten({"state": bulk_of(fresh)}), len(self.runs))
+        _free(bulk_of(fresh))
         super().restore(saved)
-        run, fresh = self._run, self._first_run()
-        agent, task = self.experiment.variant(self.runs[0])
+        run, (agent, task) = self._run, self.experiment.variant(self.runs[0])
         if run.state.lanes is not None and self.iteration < self.budget.iterations:
             message = (
-                f"A Gymnasium environment cannot be saved, so {task.name} resumes with new "
+                f"A simulator on the host cannot be saved, so {task.name} resumes with new "
                 "episodes. The run will differ from an unbroken one."
             )
             warnings.warn(message, stacklevel=1)
-            state = _with_new_episodes(agent, task, run.state, fresh.state, self.iteration)
-            self._run = run._replace(state=state)
+            state = _with_new_episodes(agent, task, run.state, without_bulk(fresh), self.iteration)
+            self._run = run._replace(state=jax.device_put(state, self.program.layout.per_run))
 
     def snapshot(self, with_replay: bool, training_goes_on: bool = False) -> Snapshot:
         self._next_backup = 0.0
@@ -210,16 +233,20 @@ class HostRunBatch(RunBatch):
         return super().recover()
 
     def _arguments_in(self, session: Session) -> Arguments:
-        task: Any = self.experiment.task
-        experiment = dataclasses.replace(self.experiment, task=task.in_session(session))
-        return self._arguments_of(experiment)
+        slots = self.program.layout.slots
+        numbers = [*session.numbers, *[PADDING] * (slots - len(self.runs))]
+        runs = [*self.runs, *self.runs[-1:] * (slots - len(self.runs))]
+        variants: list[Any] = list(map(self.experiment.variant, runs))
+        numbered = [(x, task.numbered(n)) for (x, task), n in zip(variants, numbers, strict=True)]
+        seeds = list(map(self.experiment.seed, runs))
+        return self.program.layout.arguments(numbered, seeds, np.arange(slots))
 
     def _first_run(self) -> loop.Run:
         self._session.resumed_at = self.iteration
         return self._session.run(super()._first_run)
 
     def _train(self, run: loop.Run, target: int) -> tuple[loop.Run, int]:
-        if (began := time.perf_counter()) >= self._next_backup:
+        if self._task._can_fail and (began := time.perf_counter()) >= self._next_backup:
             self._backup = None  # so that there are never three copies
             self._backup = _copied(run), self.iteration
             self._next_backup = began + _BETWEEN_BACKUPS * (time.perf_counter() - began)
@@ -239,12 +266,14 @@ class BatchPlan:
         if jax.process_count() > 1 and not self.batch_class.spans_hosts:
             raise InputError(f"{experiment.task.name} runs on one host, and this job has several.")
         sizes = experiment.size, experiment.log_points, experiment.eval_episodes
-        for runs in experiment.groups:
-            variant = experiment.variant(runs[0])
-            fitting = budget.estimate(*variant, *sizes, self.batch_class.state_copies)
-            self._planned.append(min(fitting, self.batch_class.most_runs, pad_to or len(runs)))
         # For each group, the most runs that may fit. A folder keeps its batches until one does not.
-        self._most = self._planned if pad_to else [len(runs) for runs in experiment.groups]
+        self._most = list[int]()
+        for runs in experiment.groups:
+            agent, task = experiment.variant(runs[0])
+            fitting = budget.estimate(agent, task, *sizes, self.batch_class.state_copies(task))
+            most = min(self.batch_class.most_runs(agent, task), pad_to or len(runs))
+            self._planned.append(min(fitting, most))
+            self._most.append(self._planned[-1] if pad_to else most)
 
     def cut(self, chosen: Sequence[int] | None) -> list[list[int]]:
         """The batches for these runs, or for all. A few large runs each get all the devices."""
@@ -306,17 +335,19 @@ def _free(tree: Tree) -> None:
 
 
 @functools.partial(jax.jit, donate_argnums=2)
-def _with_new_episodes(agent: Any, task: HostTask, saved: State, fresh: State, done: Any) -> State:
-    """`saved`, with `fresh` episodes. Those that it was in count as truncated."""
-    state, fresh = take((saved, fresh), 0)
+@functools.partial(jax.vmap, in_axes=(None, None, 0, 0, None))
+def _with_new_episodes(agent: Any, task: HostTask, state: State, fresh: State, done: Any) -> State:
+    """Each run's `state`, with `fresh` episodes. Those that it was in count as truncated."""
     state = state._replace(lanes=fresh.lanes._replace(reward_range=state.lanes.reward_range))
     if isinstance(state.extra, dict) and "carry" in state.extra:  # a recurrent critic's memory
         state = with_extra(state, carry=fresh.extra["carry"])
-    if state.reward_scaler is not None:
-        running = jnp.zeros_like(state.reward_scaler.running)
-        state = state._replace(reward_scaler=state.reward_scaler._replace(running=running))
+    for name in ("reward_scaler", "bonus_scaler"):
+        if (scaler := getattr(state, name)) is not None:
+            state = state._replace(
+                **{name: scaler._replace(running=jnp.zeros_like(scaler.running))}
+            )
     if isinstance(state.replay, Storage):
         with fast_paths():
             ended = end_episodes(state.replay, agent._example_step(task, state), done - 1)
         state = state._replace(replay=ended)
-    return take(state, None)
+    return state

@@ -13,6 +13,7 @@ from jaxrl_course.agents.agent import Agent
 from jaxrl_course.agents.neural import NeuralAgent
 from jaxrl_course.agents.off_policy.actor_critic import OffPolicyActorCritic
 from jaxrl_course.agents.optimizers import REPLACED_SETTINGS, NotPassedIn, Optimizer
+from jaxrl_course.catalog.registry import AGENTS
 from jaxrl_course.compiled.loop import begin, state_shapes
 from jaxrl_course.compiled.memory import check_count
 from jaxrl_course.core.errors import InputError
@@ -26,7 +27,7 @@ from jaxrl_course.experiment.snapshot import LOG_MEAN
 from jaxrl_course.experiment.spec import Experiment
 from jaxrl_course.experiment.warm_start import first_arrays
 from jaxrl_course.networks.user_modules import as_in_training
-from jaxrl_course.presets.lookup import PRESETS
+from jaxrl_course.presets.lookup import tuned_for
 from jaxrl_course.rollout.envs import NO_VALID_ACTION
 from jaxrl_course.rollout.stream import OUTSIDE
 
@@ -105,7 +106,7 @@ def _check_optimizer(agent: NeuralAgent, task: Task) -> None:
     for name in () if agent.sets_step_size else ("learning_rate", "max_grad_norm", "weight_decay"):
         if name == "weight_decay" and not isinstance(agent, OffPolicyActorCritic):
             continue
-        tuned = [x.get(name) for (_, id), x in PRESETS.items() if id == task.name]
+        tuned = [tuned_for(x, task.name).get(name) for x in AGENTS]
         if settings[name] not in (None, agent.fields()[name].default, *tuned):
             raise InputError(
                 f"{name} would do nothing: a finished optimizer is used as given. Put it in the "
@@ -123,7 +124,7 @@ def _check_agent(agent: Agent, task: Task) -> None:
             )
     if isinstance(inner := unwrapped(task), GymnaxTask):
         inner.check_wrappers()
-    if isinstance(agent, NeuralAgent) and agent.network is not None:
+    if isinstance(agent, NeuralAgent) and "network" in agent._own_networks():
         network = agent.build(task, outputs=1)
 
         def call(key: jax.Array) -> None:

@@ -1,6 +1,7 @@
 """`Result.diagnose`: gather what is known of each run, and tabulate what is wrong with them."""
 
 import contextlib
+import functools
 import math
 import textwrap
 from collections.abc import Mapping, Sequence
@@ -15,6 +16,7 @@ from jaxrl_course.agents.heuristics import Heuristic
 from jaxrl_course.agents.on_policy.actor_critic import ActorCriticAgent
 from jaxrl_course.agents.tabular.sarsa import TD
 from jaxrl_course.analysis.symptoms import Curve, RandomPlay, Record, Score, findings, late
+from jaxrl_course.backends import lapack
 from jaxrl_course.compiled import loop
 from jaxrl_course.core.errors import InputError, SimulatorError
 from jaxrl_course.core.types import Arrays, Key
@@ -127,13 +129,14 @@ class _Baselines:
 
 
 def _random_play(task: Task, key: Key) -> RandomPlay:
-    episodes = int(np.clip(_RANDOM_STEPS // task.max_steps_in_episode, 32, 4096))
+    most = 64 if vec_env(task).auto_resets else 4096  # A simulator's reset may take long.
+    episodes = int(np.clip(_RANDOM_STEPS // task.max_steps_in_episode, 32, most))
     totals = jax.device_get(vec_env(task).call(lambda task: _play_randomly(task, key, episodes)))
     returns = totals[RETURN].astype(float)
     return RandomPlay(Score(returns.mean(), episodes), returns.std(), totals[LENGTH].mean())
 
 
-@jax.jit(static_argnums=2)
+@functools.partial(lapack.jit, static=(2,))
 def _play_randomly(task: Task, key: Key, episodes: int) -> dict[str, Any]:
     """Uniform over the allowed choices, and normal with the bounds at one standard deviation."""
     space = actions_of(task)

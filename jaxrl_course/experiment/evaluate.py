@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
+from jaxrl_course.backends import lapack
 from jaxrl_course.backends.hardware import host_memory
 from jaxrl_course.catalog import registry
 from jaxrl_course.compiled import loop
@@ -23,6 +24,8 @@ from jaxrl_course.policies.policy import Policy
 
 if TYPE_CHECKING:
     import pandas as pd
+
+_play = lapack.jit(loop.evaluate_policy, static=(3,))
 
 
 def checked_play(
@@ -82,6 +85,5 @@ def evaluate(policy: Policy, task: Any, episodes: int = 128, seed: int = 0) -> "
     import pandas as pd
 
     policy, task, episodes, key = checked_play(policy, task, episodes, seed)
-    play = jax.jit(loop.evaluate_policy, static_argnums=3)
-    totals = vec_env(task).call(lambda task: play(task, policy, key, episodes))
+    totals = vec_env(task).call(lambda task: _play(task, policy, key, episodes))
     return pd.DataFrame(vec_env(task).tidied(jax.device_get(totals)))

@@ -283,7 +283,8 @@ class Checkpointer(Hook):
         self.wait()
         if self._folder:
             return manifest.read_snapshot(self._folder, number, self._experiment, with_replay=True)
-        paused = all(run in self._latest and self._latest[run].replay is not None for run in runs)
+        held, end = [self._latest.get(run) for run in runs], self._experiment.budget(runs[0])
+        paused = all(x and (x.replay is not None or x.iteration == end.iterations) for x in held)
         return Snapshot.of_runs(runs, self._latest, with_replay=True) if paused else None
 
     def on_load(self, saved: Snapshot) -> None:

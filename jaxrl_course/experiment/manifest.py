@@ -148,6 +148,7 @@ def adopt_code(folder: Folder, experiment: Experiment) -> None:
 
 def with_former_defaults(stored_agent: Any, experiment: Experiment) -> Experiment:
     agent = migrations.with_former_defaults(stored_agent, experiment.agent)
+    agent = migrations.with_former_images(stored_agent, agent, experiment.task)
     return experiment if agent is experiment.agent else dataclasses.replace(experiment, agent=agent)
 
 

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from jaxrl_course.backends import lapack
 from jaxrl_course.catalog import registry
 from jaxrl_course.compiled import loop
 from jaxrl_course.core.errors import InputError
@@ -33,7 +34,7 @@ from jaxrl_course.storage.describe import NotStored, describe, rebuild
 from jaxrl_course.storage.migrations import upgrade_description
 from jaxrl_course.storage.provenance import distribution_of, versions
 
-_start = jax.jit(start_envs, static_argnums=3)
+_start = lapack.jit(start_envs, static=(3,))
 _BATCH = 256  # episodes whose keys come from one. Stored datasets are replayed by it.
 _CHUNK = 64  # steps played in one call, so that memory follows the steps and not the time limit
 
@@ -45,7 +46,7 @@ def recorded_keys(key: Key, count: int) -> tuple[Key, Key]:
     return take(merge_axes(jax.vmap(lambda key: episode_keys(key, _BATCH))(keys)), slice(count))
 
 
-@jax.jit(static_argnums=4)
+@functools.partial(lapack.jit, static=(4,))
 def _play_chunk(task: Task, policy: Policy, envs: Envs, keys: Key, explore: bool) -> Tree:
     """Also gives each step's stop reason: -1 if its episode goes on."""
 

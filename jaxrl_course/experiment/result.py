@@ -11,13 +11,14 @@ import numpy as np
 
 from jaxrl_course.agents.agent import Agent, State
 from jaxrl_course.analysis import stats
+from jaxrl_course.backends import lapack
 from jaxrl_course.compiled import loop
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.envs.host.task import UTILIZATION
 from jaxrl_course.envs.task import Task
 from jaxrl_course.envs.vec_env import vec_env
 from jaxrl_course.experiment import diagnosis
-from jaxrl_course.experiment.evaluate import checked_episodes
+from jaxrl_course.experiment.evaluate import checked_episodes, checked_play
 from jaxrl_course.experiment.snapshot import BEST, EVALUATION, LOG_MEAN, Snapshot
 from jaxrl_course.experiment.spec import Experiment
 from jaxrl_course.policies.policy import Policy
@@ -27,7 +28,7 @@ if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
 
-_evaluate = jax.jit(loop.evaluate_state, static_argnames="episodes")
+_evaluate = lapack.jit(loop.evaluate_state, static=(5,))
 
 
 class Result:
@@ -128,6 +129,9 @@ class Result:
                 ranked = np.nan_to_num(scored, nan=-np.inf)
                 row |= {"iqm": estimate.value, "low": estimate.low, "high": estimate.high}
                 row |= {"median": np.median(ranked), "min": ranked.min(), "max": ranked.max()}
+                if references := self._experiment.variant(runs.start).task._references:
+                    random, human = references
+                    row["human_normalized_iqm"] = (estimate.value - random) / (human - random)
             rows.append(row)
         return pd.DataFrame(rows)
 
@@ -181,8 +185,12 @@ class Result:
         snapshot, position = self._find(run)
         return snapshot.state(position)
 
-    def evaluate(self, episodes: int = 128) -> "pd.DataFrame":
-        """Evaluate every run's policy again, on `episodes` deterministic episodes.
+    def evaluate(self, episodes: int = 128, **settings: Any) -> "pd.DataFrame":
+        """Evaluate every run's policy again.
+
+        Args:
+            episodes: How many deterministic episodes each plays.
+            **settings: Changes to the task, such as `randomize=False` for a robot.
 
         Returns:
             A table with a row for each run: its seed, its settings and the mean of each metric.
@@ -197,10 +205,11 @@ class Result:
         runs = sorted(run for snapshot in self._snapshots for run in snapshot.runs)
         for run in runs:
             (agent, task), (snapshot, position) = experiment.variant(run), self._find(run)
-            given = {"key": self._key(run), "state": snapshot.acting_state(position)}
-            play = functools.partial(_evaluate, agent, **given, which=loop.FINAL, episodes=episodes)
-            means, lost = jax.device_get(vec_env(task).call(play)), self.diverged[run]
-            means = vec_env(task).tidied(means)
+            if settings:
+                task = checked_play(self.policy(run), task.replace(**settings), episodes, 0)[1]
+            given = self._key(run), snapshot.acting_state(position), loop.FINAL, episodes
+            means = vec_env(task).call(lambda task: _evaluate(agent, task, *given))  # noqa: B023
+            means, lost = vec_env(task).tidied(jax.device_get(means)), self.diverged[run]
             rows.append(
                 {experiment.column(k): np.nan if lost else float(x) for k, x in means.items()}
             )

@@ -130,6 +130,7 @@ def run(
 def _read_start(path: Directory, experiment: Experiment) -> Result | Policy:
     """The experiment's own code stands in for what a folder or a file does not store."""
     network = getattr(experiment.agent, "network", None)
+    network = None if isinstance(network, str) else network  # A name is no code.
     if not local_path(path).is_dir():
         return Policy.load(path, network=network)
     own, manifest = {}, Folder(path).read()

@@ -1,6 +1,7 @@
 """The training loop on the host, and the trainer that takes an experiment's batches through it."""
 
 import gc
+import itertools
 import math
 import shlex
 import signal
@@ -13,7 +14,7 @@ import jax
 
 from jaxrl_course.backends.hosts import agree
 from jaxrl_course.compiled import memory
-from jaxrl_course.core.errors import InputError, SimulatorError
+from jaxrl_course.core.errors import InputError, SimulatorError, SimulatorHang
 from jaxrl_course.core.settings import NON_NEGATIVE, POSITIVE, checked
 from jaxrl_course.core.stopping import Stop
 from jaxrl_course.experiment import manifest
@@ -57,8 +58,8 @@ def train_batch(
         for hook in hooks:
             hook.report()
 
-    def end(score: bool) -> None:
-        last = batch.snapshot(keep_replay)
+    def end(score: bool, others_go_on: bool = False) -> None:
+        last = batch.snapshot(keep_replay or others_go_on)
         try:
             last.arrays |= final_scores(batch) if score else {}
         finally:  # An evaluation that fails loses no training.
@@ -80,14 +81,23 @@ def train_batch(
                 hook.after_chunk(batch)
             interrupted, stopped_early = agree(stop.requested, batch.stopped_early)
         report()
-    except BaseException:
+    except BaseException as error:
         # A snapshot takes all hosts, and the others may not have met this error.
         if jax.process_count() == 1 and batch.recover():
-            end(score=False)
+            end(score=False, others_go_on=_stops_one_run(error))
         raise
     complete = bool(batch.iteration >= until or stopped_early)
     end(score=complete)
     return complete
+
+
+def _stops_all(error: SimulatorError) -> bool:
+    """All runs would fail alike, or a simulator that is stuck may hold what they need."""
+    return isinstance(error, InputError | SimulatorHang)
+
+
+def _stops_one_run(error: BaseException) -> bool:
+    return isinstance(error, SimulatorError) and error.run is not None and not _stops_all(error)
 
 
 class Trainer:
@@ -143,25 +153,28 @@ class Trainer:
         progress = ProgressBar(self._experiment, self._shows_bar and not jax.process_index())
         hooks = [progress, *self._hooks, self._checkpointer]
         signals = (signal.SIGINT, signal.SIGTERM) if self._folder else ()
-        number, goes_on, failure = 0, True, None
+        number, goes_on, failures = 0, True, list[SimulatorError]()
         with progress.bar, self._stop.holding(*signals), self._checkpointer:
             while goes_on and number < len(batches):
-                fitting = None
+                runs, parts = batches[number], None
                 try:
-                    goes_on = self._train_batch(batches, number, fraction, hooks)
+                    if not any(runs == [x.run] for x in failures):
+                        goes_on = self._train_batch(batches, number, fraction, hooks)
                 except SimulatorError as error:
-                    # The other runs go on, unless all of them would fail alike.
-                    failure, goes_on = failure or error, not isinstance(error, InputError)
+                    failures.append(error)
+                    goes_on = not _stops_all(error)
+                    if _stops_one_run(error):  # It gets a batch of its own, and the others go on.
+                        parts = [list(x) for _, x in itertools.groupby(runs, error.run.__eq__)]
                 except memory.OutOfMemory as error:
-                    fitting = error.fitting
-                if fitting:
-                    self._split(batches, number, fitting)
+                    parts = self._plan.split(runs, error.fitting)
+                if parts:
+                    self._split(batches, number, parts)
                 else:
                     number += 1
             finished = goes_on and self._checkpointer.result().finished
             result = self._checkpointer.publish("finished" if finished else "interrupted")
-        if agree(self._stop.requested)[0] or failure:
-            self._raise_stop(failure)
+        if agree(self._stop.requested)[0] or failures:
+            self._raise_stop(failures[0] if failures else None)
         return result
 
     def _train_batch(
@@ -193,11 +206,10 @@ class Trainer:
                 keep_replay = bool(self._folder) or fraction < 1
                 return train_batch(batch, saved, until, hooks, stop, keep_replay)
 
-    def _split(self, batches: list[list[int]], number: int, most: int) -> None:
-        """Replace a batch by parts of at most `most` runs, which go on from its checkpoint."""
+    def _split(self, batches: list[list[int]], number: int, parts: list[list[int]]) -> None:
+        """Replace a batch by `parts`, which go on from its checkpoint."""
         gc.collect()  # The error and its frames hold each other, and the batch's buffers.
         self._checkpointer.wait()
-        parts = self._plan.split(batches[number], most)
         if self._folder and len(parts) > 1:
             self._folder.divide(number, parts)
             agree(0)  # The other hosts wait until it is written.

@@ -124,7 +124,8 @@ def _names(start: Start, agent: Agent, task: Task, shapes: dict[str, Any]) -> di
     ours, theirs = _outline(agent, task), start.outline
     for name, needed in ours.form.items():
         if theirs and theirs.form.get(name, needed) != needed:
-            raise _misfit(agent, task, name, theirs.form[name], needed)
+            pair = ({"Torso": "small"}.get(x, x) for x in (theirs.form[name], needed))
+            raise _misfit(agent, task, name, *pair)
     normalizes = bool(under(NORMALIZER, shapes))
     was_normalized = any("normalizer" in name.split(".") for name in start.arrays)
     if was_normalized != normalizes and "normalize_observations" in agent.settings():
@@ -209,4 +210,5 @@ def _form(policy: Policy) -> dict[str, str]:
     if isinstance(torso, Torso):
         names = "hidden", "activation", "recurrent", "layer_norm", "residual"
         form |= {name: str(getattr(torso, name)) for name in names}
+        form |= {} if torso.encoder == "small" else {"network": torso.encoder}
     return form

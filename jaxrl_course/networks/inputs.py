@@ -1,6 +1,7 @@
 """From a task's observations to a network's inputs."""
 
 import dataclasses
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -13,7 +14,7 @@ from jaxtyping import Array
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.types import ACTION_MASK, Tree, applied, features, with_applied
 from jaxrl_course.envs.spaces import Box, Indices
-from jaxrl_course.networks.modules import channels_lead, is_image
+from jaxrl_course.networks.images import channels_lead, is_image
 from jaxrl_course.ops.moments import Moments
 
 Normalizer = tuple[Moments | None, ...]  # one entry for each array of the observation
@@ -104,6 +105,15 @@ class Inputs:
     def is_image(self, space: Any) -> bool:
         leads = self.moves_channels and channels_lead(space.shape)
         return not self.flattens and (is_image(space.shape) or leads)
+
+    @property
+    def image_shapes(self) -> list[tuple[int, ...]]:
+        """Of each image as the network gets it: (height, width, channels)."""
+        images = (x.shape for x in self.spaces if isinstance(x, Box) and self.is_image(x))
+        return [
+            (*x[1:3], math.prod((x[0], *x[3:]))) if self.moves_channels and channels_lead(x) else x
+            for x in images
+        ]
 
     def new_normalizer(self) -> Normalizer:
         """Vectors are normalised. Images and indices keep their own scale."""

@@ -1,91 +1,24 @@
 """The default Flax modules. Each takes a batch: `(obs, carry) -> (output, carry)`."""
 
 import itertools
-import math
 from collections.abc import Callable
 from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from jax.nn.initializers import lecun_normal, ones, zeros
+from jax.nn.initializers import lecun_normal, zeros
 from jaxtyping import Array, Bool, Float
 
-from jaxrl_course.backends import gru, random
-from jaxrl_course.backends.layers import CONVOLUTION, NORM, Layer
+from jaxrl_course.backends import gru
+from jaxrl_course.backends.layers import Layer
 from jaxrl_course.backends.training import unroll_gru
-from jaxrl_course.core.types import Key, Tree
+from jaxrl_course.core.types import Tree
+from jaxrl_course.networks.images import ENCODERS, ConvNet, fits, is_image
+from jaxrl_course.networks.layers import Dense, LayerNorm, parameter, uniform_weights
 from jaxrl_course.networks.stack import Stack
 from jaxrl_course.networks.user_modules import call_linen
 from jaxrl_course.ops.losses import dueling
-
-
-def is_image(shape: tuple[int, ...]) -> bool:
-    """Whether one observation is (height, width, channels) and fits a 3x3 filter."""
-    return len(shape) == 3 and min(shape[:2]) >= 3
-
-
-def channels_lead(shape: tuple[int, ...]) -> bool:
-    """Whether it is (frames or channels, height, width), or (frames, height, width, channels)."""
-    if len(shape) not in (3, 4) or shape[0] >= min(sides := shape[1:3]):
-        return False
-    is_square = len(shape) == 3 and sides[0] == sides[1] >= 3
-    return is_square or (min(sides) >= 16 and math.prod(shape[3:]) <= 4)
-
-
-def _weights(gain: float) -> Callable[..., Array]:
-    """Uniform with variance gain^2 / fan-in. Orthogonal weights take far longer to compile."""
-
-    def init(key: Key, shape: tuple[int, ...], dtype: Any = jnp.float32) -> Array:
-        return (2 * random.uniform(key, shape) - 1) * gain * math.sqrt(3 / math.prod(shape[:-1]))
-
-    return init
-
-
-class Dense(nn.Module):
-    size: int
-    gain: float = 1.0
-
-    @nn.compact
-    def __call__(self, stack: Stack) -> Stack:
-        kernel = _parameter(self, "kernel", _weights(self.gain), (stack.size, self.size))
-        return stack.add(Layer(kernel, _parameter(self, "bias", zeros, (self.size,))))
-
-
-class LayerNorm(nn.Module):
-    @nn.compact
-    def __call__(self, stack: Stack) -> Stack:
-        scale = _parameter(self, "scale", ones, (stack.size,))
-        return stack.add(Layer(scale, _parameter(self, "bias", zeros, (stack.size,)), NORM))
-
-
-def _parameter(module: nn.Module, name: str, init: Any, shape: tuple[int, ...]) -> Any:
-    """`module.param` without its check, which traces the initialiser again on every call."""
-    if module.has_variable("params", name):
-        return module.get_variable("params", name)
-    return module.param(name, init, shape)
-
-
-class ConvNet(nn.Module):
-    """A small encoder: 3x3 filters, with strided layers first while the image is over 16 wide."""
-
-    channels: int = 16
-    layer_norm: bool = False
-
-    @nn.compact
-    def __call__(self, images: Float[Array, "B H W C"]) -> Stack:
-        stack = Stack.of(images)
-        for layer in range(images.shape[1]):
-            *sides, channels = stack.shape[1:]
-            stride = 2 if max(sides) > 16 and min(sides) >= 7 else 1
-            shape = (3, 3, channels, self.channels)
-            kernel = _parameter(self, f"kernel_{layer}", _weights(1.4), shape)
-            bias = _parameter(self, f"bias_{layer}", zeros, (self.channels,))
-            stack = stack.add(Layer(kernel, bias, CONVOLUTION, strides=(stride, stride)))
-            if stride == 1:
-                break
-            stack = stack.activate("relu")
-        return (LayerNorm()(stack) if self.layer_norm else stack).activate("relu")
 
 
 class ResidualBlock(nn.Module):
@@ -104,8 +37,8 @@ class _Gate(nn.Module):
 
     @nn.compact
     def __call__(self, inputs: int, size: int, biased: bool) -> tuple[Array, Any]:
-        kernel = _parameter(self, "kernel", self.initial, (inputs, size))
-        return kernel, _parameter(self, "bias", zeros, (size,)) if biased else None
+        kernel = parameter(self, "kernel", self.initial, (inputs, size))
+        return kernel, parameter(self, "bias", zeros, (size,)) if biased else None
 
 
 class GRUCell(nn.Module):
@@ -120,7 +53,7 @@ class GRUCell(nn.Module):
     ) -> Float[Array, "rows H"]:
         size = carry.shape[-1]
         of_x = [_Gate(lecun_normal(), name=f"i{k}")(x.shape[-1], size, True) for k in "rzn"]
-        of_state = [_Gate(_weights(1), name=f"h{k}")(size, size, k == "n") for k in "rzn"]
+        of_state = [_Gate(uniform_weights(1), name=f"h{k}")(size, size, k == "n") for k in "rzn"]
         weights, bias = (jnp.concatenate(each, -1) for each in zip(*of_x, strict=True))
         inputs = Stack.of(x).add(Layer(weights, bias)).output().reshape(*done.shape, 3 * size)
         cell = gru.Cell(jnp.concatenate([kernel for kernel, _ in of_state], -1), of_state[-1][1])
@@ -128,7 +61,7 @@ class GRUCell(nn.Module):
 
 
 class Torso(nn.Module):
-    """Images through a ConvNet and the rest flattened, then an MLP and, if recurrent, a GRU.
+    """Images through an encoder and the rest flattened, then an MLP and, if recurrent, a GRU.
 
     With `residual`, each of the `hidden` sizes is a residual block. A linear layer leads into each
     new width, and a layer norm follows the last block.
@@ -139,6 +72,8 @@ class Torso(nn.Module):
     layer_norm: bool = False
     recurrent: bool = False
     residual: bool = False
+    encoder: str = "small"  # of the images that are large enough for it: one of ENCODERS
+    encoder_alone: bool = False  # whether an image with no other input skips the MLP
 
     def initial_carry(self) -> Tree:
         return jnp.zeros(self.hidden[-1]) if self.recurrent else ()
@@ -150,17 +85,19 @@ class Torso(nn.Module):
     @nn.compact
     def stack(self, obs: Tree, carry: Tree, done: Any = None) -> tuple[Stack, Tree]:
         """The features, as a stack that an output layer can join. For `done`, see `GRUCell`."""
-        parts = [
-            ConvNet(layer_norm=self.layer_norm)(x) if is_image(x.shape[1:]) else Stack.of(x)
-            for x in jax.tree.leaves(obs)
-        ]
+
+        def encoded(x: Float[Array, "B ..."]) -> Stack:
+            encoder = ENCODERS[self.encoder] if fits(self.encoder, x.shape[1:]) else ConvNet
+            return encoder(layer_norm=self.layer_norm)(x) if is_image(x.shape[1:]) else Stack.of(x)
+
+        parts = [encoded(x) for x in jax.tree.leaves(obs)]
         stack = parts[0] if len(parts) == 1 else Stack.of(*(part.output() for part in parts))
         if self.residual:
             for before, size in itertools.pairwise((0, *self.hidden)):
                 stack = stack if size == before else Dense(size)(stack)
                 stack = ResidualBlock(self.activation)(stack)
             stack = LayerNorm()(stack)
-        else:
+        elif not (self.encoder_alone and len(parts) == 1 and stack.layers):
             for size in self.hidden:
                 stack = Dense(size, 1.4)(stack)
                 stack = (LayerNorm()(stack) if self.layer_norm else stack).activate(self.activation)
@@ -217,6 +154,6 @@ class Model(nn.Module):
             output = output.reshape(-1, self.outputs, atoms)
         if self.log_std:
             size = self.outputs if self.log_std is True else self.log_std
-            log_std = _parameter(self, "log_std", zeros, (size,))
+            log_std = parameter(self, "log_std", zeros, (size,))
             output = jnp.hstack([output, jnp.broadcast_to(log_std, (output.shape[0], size))])
         return (output, stack.output()) if self.features else output, carry

@@ -1,5 +1,6 @@
 """Presets for Brax's tasks, and Brax's settings translated into ours."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -60,6 +61,10 @@ def from_ppo_config(config: Mapping[str, Any]) -> dict[str, Any]:
     return _COMMON | {
         "steps": int(config["num_timesteps"]),
         "hidden": tuple(networks.get("policy_hidden_layer_sizes", (32,) * 4)),
+        "critic_hidden": tuple(networks.get("value_hidden_layer_sizes", (256,) * 5)),
+        "critic_gain": 0.0,  # A robot's first rewards are far smaller than a new critic's noise.
+        "state_dependent_std": True,
+        "initial_std": math.log(2),  # Brax's is the softplus of an output that begins near 0.
         "num_envs": config["num_envs"],
         "rollout_length": config["unroll_length"] * unrolls,
         "epochs": config["num_updates_per_batch"],

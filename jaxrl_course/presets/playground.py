@@ -1,5 +1,6 @@
 """Presets for MuJoCo Playground's tasks."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from jaxrl_course.catalog import libraries
@@ -35,13 +36,28 @@ def for_action_repeat(tuned: dict[str, Any], repeat: int, accelerator: bool) -> 
 
 def advised(agent: str, name: str) -> dict[str, Any] | None:
     """From the installed `mujoco_playground.config`. Its README advises full precision."""
-    if agent not in ("ppo", "sac"):
+    if not (config := _recipe(agent, name)):
         return None
+    convert = from_ppo_config if agent == "ppo" else from_sac_config
+    return convert(config) | {"matmul_precision": "highest"}
+
+
+def who_sees_what(agent: str, id: str, entries: Iterable[str]) -> dict[str, Any]:
+    """The settings that give each network the one entry of a robot's observation in its recipe."""
+    if not (recipe := _recipe(agent, id.partition("/")[2])):
+        return {}
+    actor, critic = (recipe["network_factory"][f"{x}_obs_key"] for x in ("policy", "value"))
+    return {
+        "privileged": tuple(x for x in entries if x != actor),
+        "actor_only": tuple(x for x in entries if x != critic),
+    }
+
+
+def _recipe(agent: str, name: str) -> dict[str, Any] | None:
     need = libraries.adapter("playground").need
     for suite in ("dm_control_suite", "locomotion", "manipulation"):
         params = need(f"mujoco_playground.config.{suite}_params")
         config_of = getattr(params, f"brax_{agent}_config", None)
         if config_of and name in getattr(params, suite).ALL_ENVS:
-            convert = from_ppo_config if agent == "ppo" else from_sac_config
-            return convert(config_of(name).to_dict()) | {"matmul_precision": "highest"}
+            return config_of(name).to_dict()
     return None

@@ -4,9 +4,10 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Int
+from jaxtyping import Array, Bool, Int
 
-from jaxrl_course.core.trees import cast_like
+from jaxrl_course.backends.loops import until_idle
+from jaxrl_course.core.trees import cast_like, select
 from jaxrl_course.core.types import Key, Mean, Metrics, Tree
 from jaxrl_course.rollout.episodes import Episodes
 
@@ -32,15 +33,19 @@ def spend(
         means |= {f"agent.{k}" if k in means else k: Mean(x, 1) for k, x in metrics.items()}
         return cast_like(after, state), jax.tree.map(lambda x: jnp.asarray(x, float), means)
 
+    def short(carry: Tree) -> Bool[Array, ""]:
+        return carry[0].surplus < enough
+
     def repeat(carry: Tree) -> Tree:
         state, means = once(carry[0], carry[2])
-        return state, jax.tree.map(jnp.add, carry[1], means), carry[2] + 1
+        after = state, jax.tree.map(jnp.add, carry[1], means), carry[2] + 1
+        return select(short(carry), after, carry)  # A run that has enough waits for the others.
 
     enough = jnp.where(clock.iteration == clock.iterations - 1, -clock.padding, 0)
     state, zero = state._replace(surplus=state.surplus - quota), jnp.zeros((), jnp.int32)
     totals = jax.tree.map(jnp.zeros_like, once.eval_shape(state, zero)[1])
     first = (state, totals, zero if state.next_batch is None else state.next_batch)
-    state, totals, batch = jax.lax.while_loop(lambda c: c[0].surplus < enough, repeat, first)
+    state, totals, batch = until_idle(short, repeat, first, 1)
     if state.next_batch is not None:
         state = state._replace(next_batch=jnp.where(state.surplus < 0, batch, 0))
     return state, totals

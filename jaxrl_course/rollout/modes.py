@@ -1,5 +1,6 @@
 """The three ways to collect, behind one call."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -7,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from jaxrl_course.backends import lapack
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.limits import EPISODES, within
 from jaxrl_course.core.settings import checked, one_of
@@ -80,7 +82,7 @@ def collect(
     return found._replace(totals=vec_env(task).tidied(found.totals))
 
 
-@jax.jit(static_argnums=(3, 4, 5, 6))
+@functools.partial(lapack.jit, static=(3, 4, 5, 6))
 def _collect(
     task: Task,
     policy: Policy,

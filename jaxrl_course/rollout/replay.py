@@ -16,8 +16,10 @@ from jaxrl_course.backends.kernels import once, pack
 from jaxrl_course.backends.sharding import spread
 from jaxrl_course.core.trees import take
 from jaxrl_course.core.types import Key, Scalar, Transition, Tree
+from jaxrl_course.envs.task import FrameStack
 from jaxrl_course.ops.returns import n_step, td_target
 from jaxrl_course.rollout import sum_tree
+from jaxrl_course.rollout.frames import Frames
 
 
 class Batch(NamedTuple):
@@ -43,29 +45,44 @@ class Priorities(NamedTuple):
 class Storage(NamedTuple):
     arrays: list[Array]  # [rows * num_envs, ...]: packed transitions
     priorities: Priorities | None
+    frames: Frames | None = None  # if so, `arrays` hold addresses in place of images
 
 
-def allocate(example: Transition, capacity: int, prioritized: bool = False) -> Storage:
-    """An empty buffer of `capacity` transitions, rounded up to whole rows like `example`."""
+def allocate(
+    example: Transition, capacity: int, prioritized: bool = False, stack: FrameStack | None = None
+) -> Storage:
+    """An empty buffer of `capacity` transitions, rounded up to whole rows like `example`.
+
+    Given the `stack` that its observations are, it stores each frame once.
+    """
     num_envs = len(example.reward)
     size = -(-capacity // num_envs) * num_envs
-    row = jax.eval_shape(lambda step: _packed(step)[0], example)
+    frames = stack and Frames.empty(example, size // num_envs, stack)
+    row = jax.eval_shape(
+        lambda step: _packed(frames.addressed(step) if frames else step)[0], example
+    )
     arrays = [jnp.zeros((size, *x.shape[1:]), x.dtype) for x in row]
-    return Storage(arrays, Priorities(sum_tree.empty(size), jnp.ones(())) if prioritized else None)
+    priorities = Priorities(sum_tree.empty(size), jnp.ones(())) if prioritized else None
+    return Storage(arrays, priorities, frames)
 
 
 def end_episodes(storage: Storage, example: Transition, iteration: Int[Array, ""]) -> Storage:
     """Mark the row of `iteration` as truncated, so that no window goes on from it."""
-    num_envs = len(example.reward)
+    num_envs, example = len(example.reward), jax.tree.map(jnp.zeros_like, example)
     start = iteration % (len(storage.arrays[0]) // num_envs) * num_envs
-    unpack = _packed(jax.tree.map(jnp.zeros_like, example))[1]
+    unpack = _packed(storage.frames.addressed(example) if storage.frames else example)[1]
     step = unpack([jax.lax.dynamic_slice_in_dim(x, start, num_envs) for x in storage.arrays])
-    written = Replay.add(storage, step._replace(truncated=~step.terminated), iteration)
-    return storage._replace(arrays=written.storage.arrays)
+    row = _packed(step._replace(truncated=~step.terminated))[0]
+    return storage._replace(arrays=_written(storage.arrays, row, start))
 
 
 def _packed(step: Transition) -> tuple[list[Array], Callable[[list[Array]], Transition]]:
     return pack(step.essentials())
+
+
+def _written(arrays: list[Array], row: list[Array], start: Int[Array, ""]) -> list[Array]:
+    pairs = zip(arrays, spread(row, None), strict=True)
+    return [jax.lax.dynamic_update_slice_in_dim(array, new, start, 0) for array, new in pairs]
 
 
 class Replay(NamedTuple):
@@ -78,27 +95,40 @@ class Replay(NamedTuple):
 
     @staticmethod
     def add(storage: Storage, step: Transition, iteration: Int[Array, ""]) -> "Replay":
-        row, unpack = _packed(step)
-        num_envs = len(step.reward)
-        start = iteration % (len(storage.arrays[0]) // num_envs) * num_envs
-        arrays = [
-            jax.lax.dynamic_update_slice_in_dim(array, new, start, 0)
-            for array, new in zip(storage.arrays, spread(row, None), strict=True)
-        ]
-        priorities = storage.priorities
+        (arrays, priorities, frames), num_envs, lost = storage, len(step.reward), None
+        rows = len(arrays[0]) // num_envs
+        if frames:
+            frames, step, lost = frames.add(spread(step.essentials(), None), iteration)
+        (row, unpack), start = _packed(step), iteration % rows * num_envs
         if priorities is not None:
-            weight = jnp.full(num_envs, priorities.largest)
-            tree = sum_tree.update(priorities.tree, start + jnp.arange(num_envs), weight)
-            priorities = priorities._replace(tree=tree)
-        return Replay(Storage(arrays, priorities), iteration, num_envs, unpack)
+            index, weight = start + jnp.arange(num_envs), jnp.full(num_envs, priorities.largest)
+            if frames and lost:  # Steps that have lost a frame are never drawn again.
+                at = lost.iteration[:, None] + jnp.arange(frames.count)
+                held = lost.any[:, None] & (at > iteration - rows)
+                gone = jnp.where(held, at % rows * num_envs + lost.env[:, None], start)
+                index = jnp.concatenate([index, gone.ravel()])
+                weight = jnp.concatenate([weight, jnp.where(held, 0, priorities.largest).ravel()])
+            priorities = priorities._replace(tree=sum_tree.update(priorities.tree, index, weight))
+        storage = Storage(_written(arrays, row, start), priorities, frames)
+        return Replay(storage, iteration, num_envs, unpack)
 
     @property
     def rows(self) -> int:
         return len(self.storage.arrays[0]) // self.num_envs
 
+    @property
+    def held(self) -> Int[Array, ""]:
+        """How many steps can be drawn. Very short episodes can use up the room for frames first."""
+        oldest = self.storage.frames.oldest if self.storage.frames else 0
+        return jnp.minimum(self.iteration + 1 - oldest, self.rows) * self.num_envs
+
     def draw_uniform(self, key: Key, count: int) -> Int[Array, "count"]:
-        written = jnp.minimum(self.iteration + 1, self.rows) * self.num_envs
-        return once(lambda key, below: random.integers(key, (count,), below), key, written)
+        index = once(lambda key, below: random.integers(key, (count,), below), key, self.held)
+        if not (frames := self.storage.frames):
+            return index
+        return self.later(
+            index, frames.oldest % self.rows * (self.held < self.rows * self.num_envs)
+        )
 
     def window(self, index: Int[Array, "N"], n_steps: int) -> tuple[Transition, Bool[Array, "n N"]]:
         """`n_steps` steps of one env from each `index`, and the flags at which a window stops.
@@ -116,7 +146,9 @@ class Replay(NamedTuple):
         return (index + rows * self.num_envs) % (self.rows * self.num_envs)
 
     def at(self, index: Int[Array, "*batch"]) -> Transition:
-        return self.unpack([x.at[index].get(mode="promise_in_bounds") for x in self.storage.arrays])
+        rows = [x.at[index].get(mode="promise_in_bounds") for x in self.storage.arrays]
+        steps, frames = self.unpack(rows), self.storage.frames
+        return frames.read(steps) if frames else steps
 
 
 def fold(steps: Transition, stop: Bool[Array, "n N"], gamma: Scalar) -> Batch:

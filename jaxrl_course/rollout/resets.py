@@ -15,7 +15,7 @@ from jaxrl_course.backends.sharding import spread
 from jaxrl_course.backends.strategy import traced_for
 from jaxrl_course.core.trees import cast_like, select
 from jaxrl_course.core.types import Key, Tree
-from jaxrl_course.envs.task import Task
+from jaxrl_course.envs.task import Task, example_action
 from jaxrl_course.envs.vec_env import vec_env
 from jaxrl_course.rollout.envs import Envs
 
@@ -41,6 +41,8 @@ def resets_for(task: Task, envs: Envs, key: Key, length: int) -> Resets:
     in_all = cost.of_rows(length * len(envs.time), CPU)
     if cost.each <= _CHEAP and in_all <= _CHEAP * length * len(envs.time) + _CHEAP_CALL:
         return _drawn_ahead(task, envs, key, length)
+    if traced_for().waits_for_host and cost.each <= _step_cost(task, envs, key):
+        return _drawn_at_every_step(task, envs, key)
     # A call draws one that is needed, and as many more as cost about what it does to start.
     more = round(cost.of_rows(0, traced_for()) / cost.each)
     return _drawn_on_demand(task, envs, key, 1 + more)
@@ -50,11 +52,35 @@ def _reset_each(task: Task, keys: Key) -> tuple[Tree, Tree]:
     return jax.vmap(task.reset)(keys)
 
 
+def _step_cost(task: Task, envs: Envs, key: Key) -> float:
+    """For each environment."""
+
+    def step_each(whole: tuple[Task, Tree], keys: Key) -> Tree:
+        task, states = whole
+        states = jax.tree.map(lambda x: jnp.broadcast_to(x[0], (len(keys), *x.shape[1:])), states)
+        return jax.vmap(lambda state, key: task.step(state, example_action(task), key))(
+            states, keys
+        )
+
+    return Cost.of(step_each, (task, envs.state), key).each
+
+
 def _drawn_ahead(task: Task, envs: Envs, key: Key, length: int) -> Resets:
     """One for every environment and step, in one call. Most go unused, but the loop stays short."""
     fresh = jax.vmap(_reset_each, (None, 0))(task, fan_out(key, (length, len(envs.time))))
     fresh = cast_like(fresh, (envs.state, envs.obs))
     return Resets(fresh, None, lambda held, fresh, envs, done: (held, fresh))
+
+
+def _drawn_at_every_step(task: Task, envs: Envs, key: Key) -> Resets:
+    """The starts of `_drawn_on_demand` with no wait for the host, if they cost less than a step."""
+    count = len(envs.time)
+
+    def take(used: Int[Array, "B"], _: None, envs: Envs, done: Bool[Array, "B"]) -> Tree:
+        keys = jax.vmap(nth, (None, 0))(key, used * count + jnp.arange(count))
+        return used + done, cast_like(_reset_each(task, keys), (envs.state, envs.obs))
+
+    return Resets(None, spread(jnp.zeros(count, jnp.int32)), take)
 
 
 class _Spares(NamedTuple):

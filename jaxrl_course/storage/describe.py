@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import json
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,7 +19,7 @@ from jaxrl_course.core.settings import unknown
 from jaxrl_course.core.types import Arrays
 from jaxrl_course.envs.adapters import gymnax_step, gymnax_task
 from jaxrl_course.envs.adapters.gymnasium_task import GymnasiumTask
-from jaxrl_course.envs.adapters.library import LIMIT, LibraryTask, outside_in
+from jaxrl_course.envs.adapters.library import LIMIT, MENAGERIE, LibraryTask, outside_in
 from jaxrl_course.storage import migrations
 from jaxrl_course.storage.fingerprint import fingerprint, is_installed, layer_of, optax_layers
 
@@ -80,8 +81,7 @@ def _describe_library_task(task: LibraryTask, arrays: Arrays) -> dict[str, Any]:
         return {USER_CLASS: layer["name"], "settings": layer["holds"], **fingerprint(x)}
 
     data = {"settings": {name: option(x) for name, x in task.chosen.items()}, LIMITED: task.limited}
-    if "workers" in data["settings"]:  # It changes no result, so a resume may change it.
-        data["workers"] = data["settings"].pop("workers")
+    data |= {x: data["settings"].pop(x) for x in task.incidental if x in data["settings"]}
     classes = task.classes if isinstance(task, GymnasiumTask) else ()
     if task.id:  # A user may have registered it. The classes of an installed package do not count.
         own = [x for x in classes if not is_installed(x.__module__)]
@@ -130,10 +130,16 @@ def rebuild(data: Any, arrays: Mapping[str, np.ndarray], given: list[Any]) -> An
     if LIBRARY in data:
         unset = () if data.get(LIMITED, True) else (LIMIT,)
         settings = {k: x for k, x in data["settings"].items() if k not in unset}
-        workers = {k: x for k, x in data.items() if k == "workers"}
-        return libraries.from_id(data[LIBRARY], each(settings) | workers)
+        return libraries.from_id(data[LIBRARY], each(settings) | _incidental(data))
     if USER_CLASS in data:
         raise NotStored(data)
     if (cls := registry.class_named(data["class"])) is None:
         raise InputError(f"The manifest names {data['class']!r}, which this version does not have.")
     return cls(**each(data["settings"]))
+
+
+def _incidental(data: dict[str, Any]) -> dict[str, Any]:
+    """A stored task's settings that change no result, less a folder that this machine lacks."""
+    names = libraries.adapter(data[LIBRARY].partition("/")[0]).incidental
+    found = {name: data[name] for name in names if name in data}
+    return {k: x for k, x in found.items() if k != MENAGERIE or os.path.isdir(x)}

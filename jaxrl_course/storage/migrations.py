@@ -28,6 +28,7 @@ from jaxrl_course.storage import checkpoint
 
 _TOTALS = "state.lanes.totals"
 _NEW_IN_FORMAT_3 = "flatten_images"  # a setting of every agent with a network
+_FORMER_NETWORK = "small"
 
 
 class Migration(NamedTuple):
@@ -151,10 +152,12 @@ MIGRATIONS: dict[int, Migration] = {
         leaves={("Agent", f"{_TOTALS}.{LENGTH}"): f"{_TOTALS}.task.{LENGTH}"},
         settings={
             **dict.fromkeys(("critic_network", "critic_hidden", "weight_decay")),
-            **dict.fromkeys(("flatten_images", "residual"), False),
-            **dict.fromkeys(("initial_std", "bonus_coef"), 1.0),
+            **dict.fromkeys(("flatten_images", "residual", "state_dependent_std"), False),
+            **dict.fromkeys(("initial_std", "bonus_coef", "critic_gain"), 1.0),
             "critics": 2,
             "hindsight": 0,
+            "actor_only": [],
+            "store_frames_once": True,
         },
         conversions=[
             _give_the_envs_a_success_rate,
@@ -227,6 +230,18 @@ def with_former_defaults(stored: Any, agent: Any) -> Any:
     return agent.replace(**changes) if changes else agent
 
 
+def with_former_images(stored: Any, agent: Any, task: Task) -> Any:
+    """`agent` with the network and the replay that large images had before format 3."""
+    held = stored.get("settings") if isinstance(stored, dict) else None
+    if not isinstance(held, dict) or _NEW_IN_FORMAT_3 in held or "NeuralAgent" not in _kinds(agent):
+        return agent
+    if agent.network is None and agent._encoder(agent._inputs(task)) != _FORMER_NETWORK:
+        agent = agent.replace(network=_FORMER_NETWORK)
+    if "ReplayAgent" in _kinds(agent) and agent._frame_stack(task):
+        agent = agent.replace(store_frames_once=False)
+    return agent
+
+
 def completed(stored: Any, given: Any, name: str = "") -> Any:
     """The description `stored`, with what its format did not record, to compare with `given`."""
     if name.split(".")[-1] == "optimizer" and f'"{USER_CLASS}"' in json.dumps(stored):
@@ -235,11 +250,19 @@ def completed(stored: Any, given: Any, name: str = "") -> Any:
         return stored
     if "settings" in stored and "settings" in given:
         settings = _settings_since(stored, given["settings"]) | stored["settings"]
+        if _NEW_IN_FORMAT_3 not in stored["settings"]:
+            settings |= _former_images(stored["settings"], given["settings"])
         unrecorded = {key: given[key] for key in (LAYERS, LIMITED) if key in given}
         stored = unrecorded | stored | {"settings": settings}
     if LAYERS in stored and LAYERS in given and len(stored[LAYERS]) == len(given[LAYERS]):
         stored = stored | {LAYERS: list(map(_with_dtypes, stored[LAYERS], given[LAYERS]))}
     return {key: completed(x, given.get(key), key) for key, x in stored.items()}
+
+
+def _former_images(stored: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """What `with_former_images` has set."""
+    former = {"network": _FORMER_NETWORK, "store_frames_once": False}
+    return {k: x for k, x in former.items() if stored.get(k) is None and given.get(k) == x}
 
 
 def _settings_since(stored: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
@@ -304,4 +327,4 @@ def as_begun(manifest: dict[str, Any], agent: Any, task: Task) -> tuple[Any, Tas
         unread += ["the action mask"] * task.masked + ["NormalizeObservation"] * task.normalized
         task = task._replace({"use_action_mask": task.use_action_mask and not task.masked})
         task = dataclasses.replace(task, normalized=False)
-    return agent, task, unread
+    return with_former_images(manifest["agent"], agent, task), task, unread

@@ -23,7 +23,7 @@ _PACKAGES = (
 def distribution_of(task: Task) -> str | None:
     """The outside library that a task's adapter serves."""
     inner = unwrapped(task)
-    return inner.library if isinstance(inner, LibraryTask) else None
+    return (inner.distribution or inner.library) if isinstance(inner, LibraryTask) else None
 
 
 def versions(library: str | None = None) -> dict[str, str]:

@@ -27,7 +27,8 @@ def compare(
             name has a list of results or a dictionary of them by task, a row covers all its tasks,
             and they are resampled apart.
         references: For each task, the returns that count as 0 and as 1. Without them several tasks
-            have no common scale, so only `beats_baseline` is given, and the rest is NaN.
+            have no common scale, so only `beats_baseline` is given, and the rest is NaN. Atari
+            games are human-normalised by default.
 
     Returns:
         A table with a row for each name and sweep setting. `iqm` is the interquartile mean return.
@@ -40,6 +41,7 @@ def compare(
     """
     import pandas as pd
 
+    references = across_tasks.references_for(results, references)
     if across_tasks.spans_tasks(results, references):
         scaled = across_tasks.scaled(results, references)
         table = pd.DataFrame(_over_tasks(scaled))

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from jaxrl_course.analysis.across_tasks import References, checked_references
+from jaxrl_course.analysis.across_tasks import References, checked_references, published
 from jaxrl_course.analysis.named_results import numbered
 from jaxrl_course.catalog import registry
 from jaxrl_course.core.errors import InputError, SimulatorError
@@ -57,6 +57,8 @@ def suite(
     tasks = _named("tasks", tasks, lambda x: registry.make(x).name)
     if suite_report.ALL_TASKS in tasks:
         raise InputError(f"{suite_report.ALL_TASKS!r} is the table's last row. Rename that task.")
+    if references is None:
+        references = published({name: registry.make(x) for name, x in tasks.items()})
     references = None if references is None else checked_references(references, list(tasks))
     for name in steps if isinstance(steps, Mapping) else ():
         if name not in tasks:

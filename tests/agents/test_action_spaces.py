@@ -159,3 +159,13 @@ def test_a_squashed_policy_scores_its_actions_exactly_where_tanh_is_flat():
     unbounded = type("Free", (Dials,), {"action_space": rl.Box(0, np.inf, (2,))})()
     with pytest.raises(ValueError, match="squash_actions needs finite action bounds"):
         agent.check(unbounded)
+
+
+def test_the_deviation_can_be_an_output_and_the_critic_can_start_at_zero():
+    agent = rl.PPO(hidden=(8,), state_dependent_std=True, initial_std=0.5, critic_gain=0.0)
+    task = rl.make("Pendulum-v1")
+    state = jax.jit(agent.init)(task, KEY)
+    output, value = agent.networks(task, state.params, state.normalizer)(state.lanes.obs)
+    np.testing.assert_allclose(np.exp(output[:, 1]), 0.5, rtol=0.1)
+    assert np.ptp(output[:, 1]) > 0
+    assert not value.any()

@@ -252,6 +252,10 @@ def test_the_command_line_trains_and_reports_utilization(jaxrl, tmp_path):
     assert 0 < report["worker_utilization"] <= 1
     status, out, _ = jaxrl("evaluate", tmp_path, "--episodes", 4, "--json")
     assert json.loads(out)["returns"] == report["returns"]
+    out = jaxrl(
+        "evaluate", tmp_path, "--task", "sutton_barto_reward=true", "--episodes=1", "--json"
+    )[1]
+    assert set(json.loads(out)["returns"]) <= {-1, 0}  # Only a fall is paid.
     assert jaxrl(*train.split(), tmp_path)[0] == 0  # The workers are no part of the experiment.
     status, _, err = jaxrl(*train.split(), tmp_path, "--task", "sutton_barto_reward=true")
     assert status == 2
@@ -306,12 +310,12 @@ def test_an_accelerator_takes_the_same_steps(monkeypatch):
     """Its callback copies through JAX's arrays, and its loops are unrolled."""
     task = rl.make("gymnasium/CartPole-v1")
     agent = TINY.replace(stagger_episodes=True)
-    plain = quiet(agent, task, 512, eval_episodes=4)
+    plain = quiet(agent, task, 512, 2, eval_episodes=4)
     monkeypatch.setenv(STRATEGY, "accelerator")
     monkeypatch.setattr("jaxrl_course.backends.host_call._writes_in_place", lambda: False)
-    forced = quiet(agent, task, 512, eval_episodes=4)
+    forced = quiet(agent, task, 512, 2, eval_episodes=4)
     np.testing.assert_array_equal(plain.curves["episode_return"], forced.curves["episode_return"])
-    assert plain.returns == forced.returns
+    np.testing.assert_array_equal(plain.returns, forced.returns)
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,8 @@ import pytest
 from helpers import KEY
 
 from jaxrl_course.backends.strategy import fast_paths
-from jaxrl_course.networks.modules import GRUCell, _weights
+from jaxrl_course.networks.layers import uniform_weights
+from jaxrl_course.networks.modules import GRUCell
 
 STEPS, ENVS, INPUTS, SIZE = 7, 3, 5, 18
 rng = np.random.default_rng(0)
@@ -27,7 +28,9 @@ def assert_close(first, second):
 
 def test_its_first_parameters_are_flaxs():
     ours = GRUCell().init(KEY, X[0], FIRST, DONE[:1])
-    assert_close(ours, nn.GRUCell(SIZE, recurrent_kernel_init=_weights(1)).init(KEY, FIRST, X[0]))
+    assert_close(
+        ours, nn.GRUCell(SIZE, recurrent_kernel_init=uniform_weights(1)).init(KEY, FIRST, X[0])
+    )
 
 
 @pytest.mark.parametrize("paths", [contextlib.nullcontext, fast_paths])

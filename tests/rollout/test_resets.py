@@ -113,12 +113,23 @@ def test_envs_spread_over_devices_keep_their_starts():
     np.testing.assert_array_equal(spread, streamed(Expensive(), envs=envs, length=64).obs)
 
 
-def test_the_hardware_changes_no_start():
+class Physics(Expensive):
+    """As a robot's, its step costs more than its reset."""
+
+    def step(self, state, action, key):
+        state, step = super().step(state, action, key)
+        return state, step._replace(reward=sum(map(self.draw, jax.random.split(key))))
+
+
+@pytest.mark.parametrize(("kind", "waits"), [(Expensive, True), (Physics, False)])
+def test_the_hardware_changes_no_start(kind, waits):
     with ACCELERATOR.in_use():
         jax.clear_caches()
-        wide = streamed(Expensive(), length=64).obs
+        wide = streamed(kind(), length=64).obs
+        traced = jax.make_jaxpr(lambda: streamed(kind(), length=64))()
+    assert any(x.primitive.name == "while" for x in equations(traced.jaxpr)) == waits
     jax.clear_caches()
-    np.testing.assert_array_equal(wide, streamed(Expensive(), length=64).obs)
+    np.testing.assert_array_equal(wide, streamed(kind(), length=64).obs)
 
 
 @pytest.mark.parametrize("kind", [Expensive, Large])

@@ -8,7 +8,7 @@ from jaxrl_course.agents.multi_agent.ippo import IPPO
 from jaxrl_course.agents.on_policy.actor_critic import ActorCritic
 from jaxrl_course.core.types import Tree
 from jaxrl_course.envs.task import Task
-from jaxrl_course.networks.modules import is_image
+from jaxrl_course.networks.images import is_image
 from jaxrl_course.networks.network import Neural
 
 

@@ -6,15 +6,13 @@ import flax.linen as nn
 import jax
 
 from jaxrl_course.agents.agent import Clock
-from jaxrl_course.agents.checks import check_privileged
+from jaxrl_course.agents.checks import check_hidden_entries
 from jaxrl_course.agents.neural import MODULE
 from jaxrl_course.agents.off_policy.replay_agent import OffPolicyAgent
-from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.settings import COUNT, NAMES, NON_NEGATIVE, POSITIVE, setting
 from jaxrl_course.core.types import Tree
 from jaxrl_course.envs.task import Task
 from jaxrl_course.networks.modules import Torso
-from jaxrl_course.networks.network import Neural
 
 
 class OffPolicyActorCritic(OffPolicyAgent):
@@ -32,13 +30,6 @@ class OffPolicyActorCritic(OffPolicyAgent):
     def torso(self) -> nn.Module:
         return Torso(self.hidden, self.activation, self._normalizes_layers, residual=self.residual)
 
-    def _build_critic(self, task: Task, params: Tree, normalizer: Tree, **output: Any) -> Neural:
-        critic = super()._build_critic(task, params, normalizer, **output)
-        if self.critic_hidden is None:
-            return critic
-        torso = self.torso().clone(hidden=self.critic_hidden)
-        return critic.replace(model=critic.model.clone(torso=torso))
-
     def _decayed(self, params: Tree, clock: Clock) -> Tree:
         """Only matrices shrink, and so no bias, layer norm or temperature."""
         if (decay := self.settings().get("weight_decay")) is None:
@@ -46,11 +37,6 @@ class OffPolicyActorCritic(OffPolicyAgent):
         kept = 1 - self.step_size(clock) * decay
         return jax.tree.map(lambda x: (x * kept).astype(x.dtype) if x.ndim > 1 else x, params)
 
-    def validate(self) -> None:
-        super().validate()
-        if self.critic_hidden is not None and self._own_networks():
-            raise InputError("critic_hidden sizes the default critic, and your module replaces it.")
-
     def check(self, task: Task) -> None:
         super().check(task)
-        check_privileged(self.privileged, task)
+        check_hidden_entries("privileged", self.privileged, "actor", task)

@@ -18,11 +18,12 @@ from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.settings import FRACTION, NON_NEGATIVE, POSITIVE, Rule, setting
 from jaxrl_course.core.trees import cast_like, take
 from jaxrl_course.core.types import STEP_IN_EPISODE, Key, Mean, Metrics, Transition, Tree
-from jaxrl_course.envs.task import Task
+from jaxrl_course.envs.task import FrameStack, Task
 from jaxrl_course.ops.exploration import WarmUp
 from jaxrl_course.policies.policy import Policy
 from jaxrl_course.rollout import hindsight
 from jaxrl_course.rollout.envs import step_envs
+from jaxrl_course.rollout.frames import frame_stack
 from jaxrl_course.rollout.replay import Batch, Replay, allocate, fold
 
 _LONGEST_CYCLE = 10_000  # steps
@@ -42,6 +43,7 @@ class ReplayAgent(OnlineAgent):
     )
     buffer_size: int = setting(51_200, "Transitions that each run keeps.", POSITIVE)
     warmup_steps: int = setting(1_024, "Random transitions before learning.", NON_NEGATIVE)
+    store_frames_once: bool = setting(True, "Of large images, and not once in each stack.")
     num_envs: int = 8
     activation: str = "relu"
     learning_rate: float = 2e-3
@@ -65,7 +67,7 @@ class ReplayAgent(OnlineAgent):
         """
         buffer = Replay.add(state.replay, take(steps, 0), clock.iteration)
         # The stored steps stay out of the loop's carry, so that they are never copied.
-        state = state._replace(replay=buffer.storage._replace(arrays=None))
+        state = state._replace(replay=buffer.storage._replace(arrays=None, frames=None))
         schedule = self._update_schedule()
         (due, first), delay = schedule.at(clock), schedule.delay
         # Which updates are delayed, and how many come in a row. None is found out when running.
@@ -93,8 +95,9 @@ class ReplayAgent(OnlineAgent):
             state, totals = repeat(trip, (state, totals), FixedLoop(cycle, due), unroll=True)
         else:
             state, totals = jax.lax.fori_loop(zero, due, trip, (state, totals))
-        state = state._replace(replay=state.replay._replace(arrays=buffer.storage.arrays))
-        return state, {name: Mean(total, due) for name, total in totals.items()}
+        state = state._replace(replay=buffer.storage._replace(priorities=state.replay.priorities))
+        metrics: Metrics = {name: Mean(total, due) for name, total in totals.items()}
+        return state, metrics | ({"replay_steps": buffer.held} if buffer.storage.frames else {})
 
     def _update_schedule(self) -> UpdateSchedule:
         """Updates begin with the step that ends the warm-up, and average `updates_per_step`."""
@@ -121,8 +124,13 @@ class ReplayAgent(OnlineAgent):
 
     def _with_replay(self, task: Task, state: State, prioritized: bool = False) -> State:
         """The first state, with an empty buffer."""
-        example = self._example_step(task, state)
-        return state._replace(replay=allocate(example, self.buffer_size, prioritized))
+        example, stack = self._example_step(task, state), self._frame_stack(task)
+        return state._replace(replay=allocate(example, self.buffer_size, prioritized, stack))
+
+    def _frame_stack(self, task: Task) -> FrameStack | None:
+        """None if images are stored whole. A subclass's own `collect` may have altered them."""
+        as_shown = type(self).collect is OnlineAgent.collect
+        return frame_stack(task) if as_shown and self.settings().get("store_frames_once") else None
 
     def _example_step(self, task: Task, state: State) -> Transition:
         """The shapes and dtypes of one step of every environment."""

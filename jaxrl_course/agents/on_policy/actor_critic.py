@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxrl_course.agents.agent import State
-from jaxrl_course.agents.checks import check_privileged
+from jaxrl_course.agents.checks import check_hidden_entries
 from jaxrl_course.agents.neural import MODULE
 from jaxrl_course.agents.online import OnlineAgent
 from jaxrl_course.core.errors import InputError
@@ -15,12 +15,15 @@ from jaxrl_course.core.pytree import Node
 from jaxrl_course.core.settings import NAMES, NON_NEGATIVE, POSITIVE, UNIT, setting
 from jaxrl_course.core.types import Key, Metrics, Tree
 from jaxrl_course.envs.joint_spaces import EVERY_SPACE
-from jaxrl_course.envs.task import Task
+from jaxrl_course.envs.task import Task, actions_of
 from jaxrl_course.networks.modules import OUTPUT_LAYER
 from jaxrl_course.networks.network import Neural
 from jaxrl_course.ops.distributions import LateSquashedGaussian
 from jaxrl_course.ops.returns import explained_variance
 from jaxrl_course.policies.policy import Policy
+
+# The settings that need the actor and the critic to be apart.
+SEPARATE_NETWORKS = "privileged", "actor_only", "clip_separately", "critic_hidden", "critic_network"
 
 
 class ActorCritic(Node):
@@ -44,12 +47,17 @@ class ActorCritic(Node):
         """`params` is None before there are any."""
         ours, theirs = (None, None) if params is None else (params["actor"], params["critic"])
         actor = agent.stochastic(task, ours, normalizer)
-        actor = actor.replace(network=actor.network.without(agent.privileged))
+        network = actor.network.without(agent.privileged)
+        if agent.settings().get("state_dependent_std"):
+            outputs = actor.action_space.outputs + actor.action_space.dimensions
+            network = network.replace(model=network.model.clone(outputs=outputs, log_std=0))
+        actor = actor.replace(network=network)
         if squash:
             actor = actor.replace(head=actor.action_space.distribution(LateSquashedGaussian()))
         if shared and params is not None:
             theirs = params["actor"] | params["critic"]
         critic = agent._build_critic(task, theirs, normalizer, outputs=values)
+        critic = critic.without(agent.settings().get("actor_only", ()))
         return ActorCritic(actor=actor, critic=critic, shared=shared)
 
     def init(self, actor_key: Key, critic_key: Key) -> Tree:
@@ -86,7 +94,15 @@ class ActorCriticAgent(OnlineAgent):
 
     entropy_coef: float = setting(0.01, "Weight of the entropy bonus.", NON_NEGATIVE)
     initial_std: float = setting(1.0, "Of continuous actions, whose bounds are at ±1.", POSITIVE)
+    state_dependent_std: bool = setting(False, "Make that deviation an output of the actor.")
     privileged: tuple[str, ...] = setting((), "Entries of obs that only the critic sees.", NAMES)
+    actor_only: tuple[str, ...] = setting((), "Entries of obs that only the actor sees.", NAMES)
+    critic_hidden: tuple[int, ...] | None = setting(
+        None, "The critic's sizes; None is `hidden`.", POSITIVE
+    )
+    critic_gain: float = setting(
+        1.0, "Scales its first values; 0 suits tiny rewards.", NON_NEGATIVE
+    )
     critic_network: Any = setting(None, "Your own module, for the critic.", MODULE, static=True)
     learning_rate: float = 3e-3
     normalize_rewards: bool = True
@@ -103,18 +119,25 @@ class ActorCriticAgent(OnlineAgent):
     def init(self, task: Task, key: Key) -> State:
         actor_key, critic_key, env_key = jax.random.split(key, 3)
         params = self.networks(task, None, None).init(actor_key, critic_key)
-        if "log_std" in params["actor"]:
-            params["actor"]["log_std"] += jnp.log(self.settings().get("initial_std", 1.0))
+        actor, log_std = params["actor"], jnp.log(self.settings().get("initial_std", 1.0))
+        if "log_std" in actor:
+            actor["log_std"] += log_std
+        elif self.settings().get("state_dependent_std"):
+            bias = actor[OUTPUT_LAYER]["bias"]
+            actor[OUTPUT_LAYER]["bias"] = bias.at[actions_of(task).outputs :].add(log_std)
+        if OUTPUT_LAYER in params["critic"]:  # A user's critic may give the value itself.
+            params["critic"][OUTPUT_LAYER]["kernel"] *= self.settings().get("critic_gain", 1.0)
         return self.start(task, params, env_key)
 
     def validate(self) -> None:
-        for other in ("privileged", "clip_separately", "critic_network"):
-            if self.settings().get("shared_torso") and getattr(self, other):
+        for other in SEPARATE_NETWORKS:
+            if self.settings().get("shared_torso") and self.settings().get(other):
                 raise InputError(f"{other} needs separate networks, so it excludes shared_torso.")
 
     def check(self, task: Task) -> None:
         super().check(task)
-        check_privileged(self.privileged, task)
+        check_hidden_entries("privileged", self.privileged, "actor", task)
+        check_hidden_entries("actor_only", self.settings().get("actor_only", ()), "critic", task)
 
 
 class RolloutAgent(ActorCriticAgent):

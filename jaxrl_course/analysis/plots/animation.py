@@ -19,7 +19,7 @@ from jaxrl_course.core.settings import check_type
 from jaxrl_course.envs.adapters.library import LibraryTask
 from jaxrl_course.envs.gridworld import GridWorld, parse
 from jaxrl_course.envs.wrappers import StackObservations, Wrapper, unwrapped
-from jaxrl_course.networks.modules import is_image
+from jaxrl_course.networks.images import is_image
 from jaxrl_course.policies.policy import Policy
 from jaxrl_course.rollout.modes import collect
 

@@ -9,9 +9,9 @@ from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.trees import take
 from jaxrl_course.core.types import Key, Tree
 from jaxrl_course.envs.adapters.brax_task import BraxTask
-from jaxrl_course.envs.adapters.gymnasium_task import GymnasiumTask
 from jaxrl_course.envs.adapters.library import Picture
 from jaxrl_course.envs.host.session import Session
+from jaxrl_course.envs.host.task import HostTask
 from jaxrl_course.envs.task import Task
 from jaxrl_course.envs.wrappers import Wrapper, unwrapped
 from jaxrl_course.policies.policy import Policy
@@ -21,7 +21,7 @@ from jaxrl_course.rollout.episodes import episode_keys, step_episodes
 
 def filmed(policy: Policy, task: Task, key: Key, most: int) -> tuple[list[Picture], int, float]:
     """The first `most` pictures, the milliseconds to show each, and the episode's return."""
-    if isinstance(task, GymnasiumTask):
+    if isinstance(task, HostTask):
         return _filmed_on_host(policy, task, key, most)
     inner: Any = unwrapped(task)
     states, score = _play(policy, task, key, most, lambda envs: _own_state(task, envs))
@@ -36,11 +36,9 @@ def _own_state(task: Task, envs: Envs) -> Tree:
 
 
 def _filmed_on_host(
-    policy: Policy, task: GymnasiumTask, key: Key, most: int
+    policy: Policy, task: HostTask, key: Key, most: int
 ) -> tuple[list[Picture], int, float]:
-    task = task.replace(workers=0)
-    if "render_mode" in task.settings():
-        task = task.replace(render_mode="rgb_array")
+    task = task.for_filming()
     with Session(task.name) as session:
 
         def picture(envs: Envs) -> Picture:
@@ -51,7 +49,7 @@ def _filmed_on_host(
                 raise InputError(f'{task.name} cannot be drawn without render_mode="rgb_array".')
             return drawn[..., :3].copy()
 
-        pictures, score = _play(policy, task.in_session(session), key, most, picture)
+        pictures, score = _play(policy, task.numbered(*session.numbers), key, most, picture)
         session.check()
     return pictures, 30, score
 

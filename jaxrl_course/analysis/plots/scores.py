@@ -65,6 +65,7 @@ def performance_profiles(results: Any, *, references: Any = None, ax: Any = None
     Returns:
         The Matplotlib figure.
     """
+    references = across_tasks.references_for(results, references)
     if across_tasks.spans_tasks(results, references) and references is None:
         if ax is not None:
             raise InputError("One profile over several tasks needs references, to scale them.")

@@ -17,6 +17,7 @@ from jaxrl_course.envs.adapters.gymnax_spaces import convert_spaces
 from jaxrl_course.envs.adapters.library import LIMIT, LibraryTask, keywords
 from jaxrl_course.envs.host.task import HostTask
 from jaxrl_course.envs.spaces import Box
+from jaxrl_course.envs.task import FrameStack
 
 
 class GymnasiumTask(HostTask, LibraryTask):
@@ -27,8 +28,10 @@ class GymnasiumTask(HostTask, LibraryTask):
     known_as: str
     classes: tuple[type, ...]  # of its wrappers and itself
     layers: str = setting(static=True)  # JSON: its wrappers and class, and their arguments
+    frames: int = 1  # that FrameStackObservation shows together
 
     library: ClassVar[str] = "gymnasium"
+    incidental: ClassVar[tuple[str, ...]] = ("workers", "max_simulators", "step_timeout")
 
     @classmethod
     def names(cls) -> Sequence[str]:
@@ -89,6 +92,7 @@ class GymnasiumTask(HostTask, LibraryTask):
                 dtypes=tuple(jax.tree.leaves(_dtypes(built.observation_space))),
                 known_as=f"gymnasium/{made.id}" if made else type(built.unwrapped).__name__,
                 layers=json.dumps([_arguments(layer) for layer in layers]),
+                frames=simulator.stacked_frames(layers),
                 has_goals=built.has_wrapper_attr("compute_reward"),
                 can_be_masked=_can_be_masked(built),
                 shows_a_mask=_can_be_masked(built) and _shows_a_mask(built),
@@ -97,7 +101,7 @@ class GymnasiumTask(HostTask, LibraryTask):
     @classmethod
     def from_id(cls, name: str, settings: Mapping[str, Any]) -> Self:
         task = super().from_id(name, settings)
-        for both in ("workers", "measures"):
+        for both in (*cls.incidental, "measures"):
             if settings.get(both) and both in cls.defaults(name):
                 raise InputError(
                     f"{both} is a setting of ours, and an argument of {task.name} too. Give the "
@@ -107,7 +111,15 @@ class GymnasiumTask(HostTask, LibraryTask):
 
     @classmethod
     def _own_settings(cls) -> list[str]:
-        return [LIMIT, "workers", "measures", "use_action_mask"]
+        return [LIMIT, *cls.incidental, "measures", "use_action_mask"]
+
+    @property
+    def _frame_stack(self) -> FrameStack:
+        return FrameStack(self.frames)
+
+    def for_filming(self) -> Self:
+        drawn = {"render_mode": "rgb_array"} if "render_mode" in self.settings() else {}
+        return self.replace(workers=0, **drawn)
 
     @property
     def name(self) -> str:

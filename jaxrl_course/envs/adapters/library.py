@@ -22,6 +22,7 @@ from jaxrl_course.core.types import Key, Tree
 from jaxrl_course.envs.task import Task
 
 LIMIT = "max_steps_in_episode"
+MENAGERIE = "menagerie"  # the option that names a folder of robots' models
 Options = tuple[tuple[str, Any], ...]
 Picture = UInt8[np.ndarray, "height width 3"]
 
@@ -47,7 +48,10 @@ class LibraryTask(Task):
     options: Options = setting((), static=True)  # those that differ from the library's defaults
     limited: bool = True  # If not, `max_steps_in_episode` cuts nothing, and only sizes padding.
 
-    library: ClassVar[str]  # the prefix of its ids, and the name of its package and our extra
+    library: ClassVar[str]  # the prefix of its ids, and the name of our extra
+    distribution: ClassVar[str] = ""  # its name for pip, if that is another
+    # Settings that change no result. A folder stores them apart, so a resume may change them.
+    incidental: ClassVar[tuple[str, ...]] = ()
 
     @classmethod
     def names(cls) -> Sequence[str]:
@@ -139,6 +143,7 @@ class LibraryTask(Task):
             return super()._replace({**changes, "limited": self.limited or LIMIT in changes})
         name, chosen = self.id.partition("/")[2], self.chosen
         limit = chosen.pop(LIMIT)  # The library's own may follow from another option.
+        chosen |= {k: x for k, x in changes.items() if k in self.incidental}
         usual = self.from_id(name, chosen)
         if (limit, self.limited) != (usual.max_steps_in_episode, usual.limited):
             chosen[LIMIT] = limit

@@ -37,6 +37,18 @@ def normalizes(layer: Any) -> bool:
     return isinstance(layer, gymnasium.wrappers.NormalizeObservation) and layer.update_running_mean
 
 
+def stacked_frames(stack: list[Any]) -> int:
+    """The size of a FrameStackObservation, if no wrapper outside it can change what it shows."""
+    wrappers = gymnasium.wrappers
+    harmless = gymnasium.RewardWrapper, gymnasium.ActionWrapper, wrappers.TimeLimit
+    for layer in stack:
+        if type(layer) is wrappers.FrameStackObservation:
+            return layer.stack_size
+        if not (isinstance(layer, harmless) or type(layer).__name__ in _ABOVE_THE_RETURN):
+            break
+    return 1
+
+
 def mask_of(env: Any, info: Any) -> Any:
     if env.has_wrapper_attr("action_masks"):
         found = env.get_wrapper_attr("action_masks")
@@ -70,6 +82,10 @@ class Simulator:
         closing.callback(self.env.close)
         self.earnings, stack = None, layers(self.env)
         self.actions, self.observations = self.env.action_space, self.env.observation_space
+        # Every step pays for its checks, so the usual kinds of value skip them.
+        self.plain_action = self.actions.dtype.type if self.actions.dtype is not None else None
+        of_floats = getattr(self.observations.dtype, "kind", "") == "f"
+        self.plain_shape = self.observations.shape if of_floats else None
         for layer in stack:
             if isinstance(layer, gymnasium.wrappers.TimeLimit):
                 layer._max_episode_steps = max(layer._max_episode_steps, options.time_limit)
@@ -83,21 +99,25 @@ class Simulator:
         return self._observe(False, *self.env.reset(seed=seed))
 
     def step(self, action: Any) -> tuple[list[np.ndarray], list[float]]:
-        """Its numbers are terminated, truncated, two rewards, success so far, and the metrics."""
+        """Its figures are terminated, truncated, two rewards, success so far, and the metrics."""
         before, earned = self.obs, self.earnings.earned if self.earnings else 0.0
-        obs, reward, terminated, truncated, info = self.env.step(_action(self.actions, action))
+        if type(action) is not self.plain_action:
+            action = _action(self.actions, action)
+        obs, reward, terminated, truncated, info = self.env.step(action)
         self._observe(terminated, obs, info)
         self.steps += 1
         if self.steps <= 32:
             self._check_precision(before)
         reward = _number("the reward", reward)
         own = self.earnings.earned - earned if self.earnings else reward
-        measures = [_number(f"info[{k!r}]", info.get(k)) for k in self.options.measures]
         if "is_success" in info:
             self.succeeded = float(np.all(info["is_success"]))
         elif "success" in info:
             self.succeeded = max(self.succeeded, float(np.all(info["success"])))
-        return self.obs, [bool(terminated), bool(truncated), reward, own, self.succeeded, *measures]
+        figures = [bool(terminated), bool(truncated), reward, own, self.succeeded]
+        for name in self.options.measures:
+            figures.append(_number(f"info[{name!r}]", info.get(name)))
+        return self.obs, figures
 
     def goal_outcome(self, achieved: Any, desired: Any) -> tuple[float, bool]:
         """The reward and the termination, by the methods of Gymnasium-Robotics' `GoalEnv`."""
@@ -108,9 +128,10 @@ class Simulator:
         )
 
     def _observe(self, terminated: bool, obs: Any, info: Any) -> list[np.ndarray]:
-        space = self.observations  # The usual case comes first, since every step pays for it.
-        usual = type(obs) is np.ndarray and obs.shape == space.shape and space.dtype.kind == "f"
-        self.obs = [obs.copy()] if usual else [*_arrays(space, obs, "the observation", terminated)]
+        if type(obs) is np.ndarray and obs.shape == self.plain_shape:
+            self.obs = [obs.copy()]
+        else:
+            self.obs = [*_arrays(self.observations, obs, "the observation", terminated)]
         if size := self.options.mask_size:
             mask = None if terminated else mask_of(self.env, info)
             mask = np.hstack(mask).ravel() != 0 if isinstance(mask, list | tuple) else mask

@@ -1,6 +1,7 @@
-"""A task whose simulators are on the host. One call there resets or steps all of its envs."""
+"""A task whose simulators are on the host. One call there steps all envs of all runs."""
 
 import copy
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -9,10 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxrl_course.backends.host_call import call_host
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.limits import WORKERS, within
-from jaxrl_course.core.settings import NAMES, NON_NEGATIVE, setting
+from jaxrl_course.core.settings import COUNT, NAMES, NON_NEGATIVE, POSITIVE, setting
 from jaxrl_course.core.trees import take
 from jaxrl_course.core.types import (
     ACHIEVED_GOAL,
@@ -24,6 +24,7 @@ from jaxrl_course.core.types import (
     with_applied,
 )
 from jaxrl_course.envs import success
+from jaxrl_course.envs.host.calls import NO_VMAP, call_simulators
 from jaxrl_course.envs.host.session import BY_HAND, Recipe, Session
 from jaxrl_course.envs.task import NEVER_ENDS, Task, actions_of, settled
 from jaxrl_course.envs.vec_env import VecEnv
@@ -45,10 +46,15 @@ class HostVecEnv(VecEnv):
 
     auto_resets = needs_valid_actions = True
     can_be_sharded = False
+    steps_runs_together = True
 
     @property
     def needs_normalizer(self) -> bool:
         return self.task.normalized
+
+    @property
+    def has_workers(self) -> bool:
+        return self.task.workers > 0
 
     def reset(self, keys: Key, once: bool) -> tuple[HostState, Tree]:
         return self.task.reset_envs(keys, once)
@@ -64,11 +70,11 @@ class HostVecEnv(VecEnv):
 
     def envs_to_play(self, training_envs: int = 1) -> int:
         """No more than training opened, since a simulator may hold a licence or a robot."""
-        return max(training_envs, self.task.workers)
+        return max(training_envs, self.task.workers, self.task._plays_at_once)
 
     def call(self, function: Callable[[Task], Tree]) -> Tree:
         with Session(self.task.name) as session:
-            results = jax.block_until_ready(function(self.task.in_session(session)))
+            results = jax.block_until_ready(function(self.task.numbered(*session.numbers)))
             session.check()
         return results
 
@@ -83,15 +89,21 @@ class HostTask(Task):
     """A task whose simulators are ordinary Python objects, such as Gymnasium's environments."""
 
     workers: int = setting(0, "Processes that share the environments; 0 is this one.", NON_NEGATIVE)
+    max_simulators: int = setting(1024, "Runs train together while they need no more.", COUNT)
+    step_timeout: float | None = setting(
+        300.0, "Seconds after which a step or a reset counts as hung.", POSITIVE, static=True
+    )
     measures: tuple[str, ...] = setting((), "Entries of info to sum over each episode.", NAMES)
     use_action_mask: bool = setting(True, "Obey a mask in info, or from action_masks().")
     can_be_masked: bool = False  # by a mask that comes apart from its observation
     shows_a_mask: bool = False  # of that kind
     normalized: bool = False  # by a wrapper, whose work the agent takes over
     has_goals: bool = False  # and so a compute_reward
-    session: Any = BY_HAND
+    session: Any = BY_HAND  # the number by which a `Session` knows this run
 
     _vec_env_class: ClassVar[Any] = HostVecEnv
+    _can_fail: ClassVar[bool] = True  # as a user's code can, so that training keeps a backup
+    _plays_at_once: ClassVar[int] = 1  # simulators that an evaluation may always open
 
     def validate(self) -> None:
         within("workers", self.workers, WORKERS, NON_NEGATIVE)
@@ -120,10 +132,19 @@ class HostTask(Task):
         seen = jax.tree.structure(self.obs_shapes).unflatten(arrays[: len(arrays) - self.masked])
         return with_applied(seen, {ACTION_MASK: arrays[-1]} if self.masked else {})
 
-    def in_session(self, session: Session) -> Self:
+    def numbered(self, number: int) -> Self:
+        """This task for one run of a session."""
         task = copy.copy(self)
-        vars(task)["session"] = session.number
+        vars(task)["session"] = number
         return task
+
+    def for_filming(self) -> Self:
+        """This task, with simulators in this process that can `render`."""
+        return self
+
+    def _opener(self) -> Callable[[Recipe, Session], Any]:
+        """Makes what holds a session's simulators. It must keep none of this task's leaves."""
+        return functools.partial(_open, self.workers)
 
     def _recipe(self, num_envs: int, once: bool) -> Recipe:
         ignored = not (self.use_action_mask and self.can_be_masked)
@@ -133,10 +154,11 @@ class HostTask(Task):
 
     def reset_envs(self, keys: Key, once: bool = False) -> tuple[HostState, Tree]:
         """With `once`, each environment rests after its episode."""
-        recipe, workers = self._recipe(len(keys), once), self.workers
+        recipe, opener = self._recipe(len(keys), once), self._opener()
 
-        def begin(session: Session, keys: np.ndarray) -> Tree:
-            return np.zeros(len(keys)), session.begin(recipe, workers, keys)
+        def begin(session: Session, envs: range, keys: np.ndarray) -> Tree:
+            obs = session.begin(recipe, lambda: opener(recipe, session), envs, keys)
+            return np.zeros(len(keys)), obs
 
         shapes = jax.ShapeDtypeStruct((), jnp.int32), self._arrays
         turn, arrays = self._call(begin, shapes, jax.random.key_data(keys))
@@ -150,9 +172,9 @@ class HostTask(Task):
         timed, limited = bool(self.workers), self._has_time_limit
         names = UNSHAPED_REWARD, success.FROM_THE_HOST, *self.measures, *(BUSY, CAPACITY) * timed
 
-        def step(session: Session, turn: np.ndarray, action: Tree, at_limit: np.ndarray) -> Tree:
+        def step(session: Session, envs: range, turn: Tree, action: Tree, at_limit: Tree) -> Tree:
             each = [take(action, i) for i in range(len(turn))] if type(action) is dict else action
-            obs, following, numbers = session.envs.step(each, at_limit)
+            obs, following, numbers = session.envs.step(envs, each, at_limit)
             if not limited and at_limit.any():
                 raise InputError(NEVER_ENDS)
             if timed:
@@ -178,9 +200,10 @@ class HostTask(Task):
     ) -> tuple[Float[Array, "N"], Bool[Array, "N"]]:
         recipe = self._recipe(1, False)
 
-        def ask(session: Session, needed: np.ndarray, *goals: np.ndarray) -> np.ndarray:
+        def ask(session: Session, _: range, needed: np.ndarray, *goals: np.ndarray) -> np.ndarray:
             if session.recipe is None:  # A user is asking, outside any run.
-                session.begin(recipe, 0, np.zeros((1, 2), int))
+                key = np.zeros((1, 2), int)
+                session.begin(recipe, lambda: _open(0, recipe, session), range(1), key)
             numbers = np.zeros((len(needed), 2))
             numbers[needed] = session.envs.goal_outcomes(*(x[needed] for x in goals))
             return numbers
@@ -206,21 +229,7 @@ class HostTask(Task):
         return [x.reshape(goals[0].shape[: goals[0].ndim - len(shape)]) for x in answers]
 
     def _call(self, work: Callable[..., Tree], shapes: Tree, *arguments: Tree) -> Tree:
-        """`work(session, *arguments)` on the host. `shapes` are those of one env's results."""
-        envs, name, make = len(arguments[0]), self.name, self.make
-        shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct((envs, *x.shape), x.dtype), shapes)
-        wanted, structure = jax.tree.flatten(shapes)
-
-        def converted(session: Session, arguments: Tree) -> list[np.ndarray]:
-            pairs = zip(structure.flatten_up_to(work(session, *arguments)), wanted, strict=True)
-            return [np.array(x, like.dtype).reshape(like.shape) for x, like in pairs]
-
-        def on_host(number: np.ndarray, *arguments: Tree) -> list[np.ndarray]:
-            session = Session.find(int(number), name, make)
-            results = session.attempt(lambda: converted(session, arguments))
-            return results or [np.zeros(x.shape, x.dtype) for x in wanted]
-
-        return structure.unflatten(call_host(on_host, wanted, jnp.int32(self.session), *arguments))
+        return call_simulators(self.name, self.make, self.session, work, shapes, arguments)
 
     def reset(self, key: Key) -> tuple[Tree, Tree]:
         return take(self.reset_envs(_alone(key)[None]), 0)
@@ -231,6 +240,16 @@ class HostTask(Task):
         return state, seen._replace(info={name: seen.info[name] for name in self.measures})
 
 
+def _open(workers: int, recipe: Recipe, session: Session) -> Any:
+    from jaxrl_course.envs.host.worker import Share  # These import Gymnasium.
+    from jaxrl_course.envs.host.workers import Workers
+
+    given = recipe.make, recipe.once, recipe.options
+    if not workers or session.numbers == [BY_HAND]:
+        return Share(*given)
+    return Workers(min(workers, len(session.runs) * recipe.num_envs), *given)
+
+
 @jax.custom_batching.custom_vmap
 def _alone(x: Tree) -> Tree:
     return x
@@ -238,4 +257,4 @@ def _alone(x: Tree) -> Tree:
 
 @_alone.def_vmap
 def _(*_: Any) -> Any:
-    raise InputError("A Gymnasium environment runs on the host, so it cannot be vmapped.")
+    raise InputError(NO_VMAP)

@@ -1,10 +1,11 @@
-"""Some of a run's simulators, stepped in turn in this process or in a worker.
+"""Some of a batch's simulators, stepped in turn in this process or in a worker.
 
 A worker loads this file and simulator.py alone, and so starts without JAX. Gymnasium's own vector
 environments would cast each one's `info` to the first one's types, and fail on what is ragged.
 """
 
 import contextlib
+import mmap
 import os
 import pickle
 import signal
@@ -23,40 +24,78 @@ if __package__:
 else:
     simulator: Any = __import__("simulator")
 
+NOBODY = -1
+
+
+def at_work_mark(descriptor: int = -1) -> Any:
+    """One shared number: the environment that is being called now, or NOBODY."""
+    return memoryview(mmap.mmap(descriptor, 8)).cast("q")
+
 
 class Share:
-    """Each method returns arrays over its simulators. With `once`, each rests after its episode."""
+    """Simulators by their numbers, each opened when it is first reset.
 
-    def __init__(self, make: Callable[[], Any], num_envs: int, once: bool, options: Any) -> None:
-        self.once, chosen = once, simulator.Options(*options)
-        with contextlib.ExitStack() as closing:
-            self.envs = [simulator.Simulator(make, chosen, closing) for _ in range(num_envs)]
-            self.close = closing.pop_all().close
-        self.idle = [0.0] * (5 + len(chosen.measures))
+    A method takes some of those `numbers`, and returns arrays over them. With `once`, a simulator
+    rests after its episode.
+    """
 
-    def reset(self, seeds: np.ndarray) -> list[np.ndarray]:
-        self.resting = np.zeros(len(self.envs), bool)
-        return _stacked([x.reset(seed) for x, seed in zip(self.envs, seeds.tolist(), strict=True)])
+    def __init__(self, make: Callable[[], Any], once: bool, options: Any, mark: Any = None) -> None:
+        self.make, self.once, self.options = make, once, simulator.Options(*options)
+        self.envs: dict[int, Any] = {}
+        self.resting: set[int] = set()
+        self.idle = [0.0] * (5 + len(self.options.measures))
+        self._closing, self._mark = contextlib.ExitStack(), mark or at_work_mark()
+        self._mark[0] = NOBODY
 
-    def step(self, actions: Sequence[Any], at_limit: np.ndarray) -> tuple[Any, ...]:
-        """The step's own observation, the one to act on next, and the step's numbers."""
+    def at_work(self) -> list[int]:
+        """The simulators that have been called and have not returned. One that raised is so."""
+        return [number for number in self._mark if number != NOBODY]
+
+    def reset(self, numbers: range, seeds: np.ndarray) -> list[np.ndarray]:
         each = []
-        for i, env in enumerate(self.envs):
-            obs, numbers = (env.obs, self.idle) if self.resting[i] else env.step(actions[i])
-            done = numbers[0] or numbers[1] or at_limit[i]
-            self.resting[i] |= done and self.once
-            each.append((obs, env.reset(None) if done and not self.once else obs, numbers))
-        obs, following, numbers = zip(*each, strict=True)
-        return _stacked(obs), _stacked(following), np.array(numbers, float)
+        for number, seed in zip(numbers, seeds.tolist(), strict=True):
+            self._mark[0] = number
+            if number not in self.envs:
+                self.envs[number] = simulator.Simulator(self.make, self.options, self._closing)
+            each.append(self.envs[number].reset(seed))
+        self._mark[0] = NOBODY
+        self.resting.difference_update(numbers)
+        return _stacked(each)
+
+    def step(self, numbers: range, actions: Any, at_limit: np.ndarray) -> tuple[Any, ...]:
+        """The step's own observation, the one to act on next, and the step's figures."""
+        seen, figures, restarted, mark = [], [], {}, self._mark
+        if type(actions) is np.ndarray:  # all at once, to the dtype of their space
+            actions = actions.astype(self.envs[numbers[0]].actions.dtype)
+        for number, action, last in zip(numbers, actions, at_limit.tolist(), strict=True):
+            mark[0], env = number, self.envs[number]
+            obs, own = (env.obs, self.idle) if number in self.resting else env.step(action)
+            if own[0] or own[1] or last:
+                if self.once:
+                    self.resting.add(number)
+                else:
+                    restarted[len(seen)] = env.reset(None)
+            seen.append(obs)
+            figures.append(own)
+        mark[0] = NOBODY
+        obs = _stacked(seen)
+        following = (
+            _stacked([restarted.get(i, x) for i, x in enumerate(seen)]) if restarted else obs
+        )
+        return obs, following, np.array(figures, float)
 
     def goal_outcomes(self, achieved: np.ndarray, desired: np.ndarray) -> np.ndarray:
         """A row of the reward and the termination, for each pair of goals."""
-        each = [self.envs[0].goal_outcome(*pair) for pair in zip(achieved, desired, strict=True)]
+        env = next(iter(self.envs.values()))
+        each = [env.goal_outcome(*pair) for pair in zip(achieved, desired, strict=True)]
         return np.array(each, float).reshape(-1, 2)
 
     def render(self) -> Any:
         env = self.envs[0].env
         return env.render() if env.render_mode == "rgb_array" else None
+
+    def close(self) -> None:
+        self._closing.close()
 
 
 def _stacked(each: Sequence[list[np.ndarray]]) -> list[np.ndarray]:
@@ -69,7 +108,8 @@ def _open(path: list[str], specs: list[bytes], recipe: bytes) -> Share:
     for spec in specs:
         with contextlib.suppress(Exception):  # One that is needed fails by name, when it is made.
             gymnasium.registry.setdefault((found := pickle.loads(spec)).id, found)
-    return Share(*pickle.loads(recipe))
+    make, once, options = pickle.loads(recipe)
+    return Share(make, once, options, at_work_mark(int(sys.argv[1])))
 
 
 def _end_with(trainer: int) -> None:
