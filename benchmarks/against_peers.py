@@ -119,3 +119,9 @@ def sb3() -> dict[str, Any]:
         layouts = [Side(SB3, "with_sb3_ppo.py", name, *choice) for choice in choices]
         found[name] = beside(name, layouts, seed_by_seed(name))
     return found
+
+
+def pong() -> dict[str, Any]:
+    formats = "channels_last", "contiguous_format"
+    layouts = [Side(SB3, "with_sb3_atari.py", "Pong", x) for x in formats]
+    return {"Pong": beside("Pong", layouts, Side(sys.executable, "with_ours_atari.py", "Pong"))}

@@ -11,6 +11,8 @@ import collecting
 import engine
 import matplotlib
 import networks
+import robot
+import simulators
 import small_methods
 import study
 import waiting
@@ -28,6 +30,10 @@ PARTS = {
     "sbx": against_peers.sbx,
     "brax": against_peers.brax,
     "sb3": against_peers.sb3,
+    "pong": against_peers.pong,
+    "robot": robot.beside_brax,
+    "seeds-together": simulators.seeds_together,
+    "atari-replay": simulators.atari_replay,
     "collecting": collecting.collecting,
     "resets": collecting.resets,
     "stagger": collecting.stagger,

@@ -18,6 +18,7 @@ COMPARED = ("W1", "W2", "W3", "W4")
 MOST_LAUNCHES = {"W1": 1770, "W3": 75, "W4": 200, "ppo:recurrent": 17_000}
 # One loop plays batches until the steps are spent, and one ticks until the episodes have ended.
 WHOLE_EPISODES = {"reinforce": 2, "grpo": 2, "monte-carlo": 2}
+CARD_MIB = 0.75 * 80 * 1024  # what JAX takes of an H100 by default
 PLANNED_OVER_XLA = (1.0, 1.5)
 
 
@@ -65,6 +66,7 @@ def faults(case: Case, found: dict[str, Any]) -> list[str]:
         "launches": MOST_LAUNCHES.get(case.name, float("inf")),
         "open_loops": WHOLE_EPISODES.get(case.name, 0),
         "branches": 0,
+        "mib": CARD_MIB,
     }
     over = [f"{k} is {found[k]:g}, over {most}" for k, most in limits.items() if found[k] > most]
     if found.get("copies_replay"):

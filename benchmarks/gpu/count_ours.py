@@ -11,7 +11,7 @@ import card
 import flax.linen as nn
 import jax
 from agents import agent_for
-from workloads import WORKLOADS, sized
+from workloads import MENAGERIE, WORKLOADS, sized
 
 from jaxrl_course.agents.tabular.bandits import BanditAgent
 from jaxrl_course.agents.tabular.table import TabularAgent
@@ -23,6 +23,7 @@ from jaxrl_course.experiment.spec import Experiment
 ITERATIONS = 50_000  # so many that starting and warming up count for nothing
 SEEDS, TABULAR_SEEDS = 256, 4096
 LARGE = 2**21  # numbers in a replay buffer or its priorities, on one card
+ROBOT = "ppo:Go1"  # its accelerator preset, with the randomiser
 OWN_TASK = {
     "dqn:hindsight": "BitFlip-v0",
     "ppo:image": "Breakout-MinAtar",
@@ -78,6 +79,7 @@ VARIANTS = {
     "ppo:recurrent": {"recurrent": True},
     "ppo:own-network": {"network": Wide()},
     "ppo:image": {},
+    ROBOT: {},
 }
 
 
@@ -86,6 +88,9 @@ def case(name: str) -> tuple[Any, Any, int]:
     if name in WORKLOADS:
         work = sized(name, "gpu")
         return agent_for(work), rl.make(work["env"]), work["seeds"]
+    if name == ROBOT:
+        task = rl.make("playground/Go1JoystickFlatTerrain", randomize=True, menagerie=MENAGERIE)
+        return rl.preset("ppo", task, accelerator=True), task, 1
     agent = rl.preset(name.split(":")[0], **VARIANTS.get(name, {}))
     agent = Curious(**agent.settings()) if name == "dqn:bonus" else agent
     usual = "CartPole-v1" if rl.Discrete in agent.action_spaces else "Pendulum-v1"

@@ -8,7 +8,10 @@ This file imports neither side.
 import json
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
+
+MENAGERIE = Path(__file__).parents[2] / "build" / "menagerie"  # `make bench` fills it.
 
 _PPO = {"agent": "ppo", "env": "CartPole-v1", "epochs": 4, "minibatches": 4, "activation": "tanh"}
 _REPLAY = {"num_envs": 8, "batch_size": 128, "warmup_steps": 128, "activation": "relu", "seeds": 16}
@@ -150,6 +153,11 @@ WORKLOADS: dict[str, dict[str, Any]] = {
         "gamma": 0.999,
         "trace_lambda": 0.98,
     },
+    # CleanRL's and the RL Zoo's settings, with one Nature network for the actor and the critic.
+    "Pong": {
+        **{"agent": "ppo", "env": "atari/Pong-v5", "seeds": 1, "steps": 4096},
+        **{"num_envs": 8, "rollout_length": 128, "epochs": 4, "minibatches": 4},
+    },
     # Our preset's work, which is compared only with our last release.
     "Breakout": {"agent": "pqn", "env": "Breakout-MinAtar", "seeds": 2, "steps": 81_920, **_PRESET},
     # Time to a result: rejax with the settings that it ships, and then with our preset's.
@@ -163,6 +171,15 @@ NATURE: dict[str, Any] = {
     "image": (84, 84, 4),
     "convolutions": ((32, 8, 4), (64, 4, 2), (64, 3, 1)),
     "dense": (512, 6),
+}
+
+# Playground's recipe for Go1 in Brax's names, with a sixteenth of its environments and its batch.
+ROBOT: dict[str, Any] = {
+    "env": "Go1JoystickFlatTerrain",
+    "changes": {"num_envs": 512, "batch_size": 16, "num_timesteps": 4 * 25 * 10_240},
+    "stretches": 4,
+    "episodes": 16,  # in each evaluation
+    "seed": 1000,
 }
 
 # A search for PPO's settings. What is not named is the same by default here and in SB3.

@@ -47,11 +47,13 @@ def test_counts_worked_by_hand():
         ("dqn", {"planned_over_xla": 0.9}, "memory"),
         ("dqn", {"planned_over_xla": 1.6}, "memory"),
         ("dqn", {"copies_replay": True}, "copies"),
+        ("dqn", {"mib": 70_000}, "mib"),
         ("dqn", {"error": "no"}, "does not compile"),
     ],
 )
 def test_each_limit_fails_the_check(name, change, fault):
-    found = faults(Case(name, "run"), {"launches": 72, "open_loops": 0, "branches": 0} | change)
+    usual = {"launches": 72, "open_loops": 0, "branches": 0, "mib": 700}
+    found = faults(Case(name, "run"), usual | change)
     assert [fault in x for x in found] == ([True] if fault else [])
 
 
