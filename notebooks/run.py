@@ -5,6 +5,7 @@ python notebooks/run.py [WORD ...]     # those with one of these words in their 
 
 import ast
 import copy
+import os
 import sys
 import tempfile
 import time
@@ -33,6 +34,7 @@ def solved(path):
     notebook, answers = nbformat.read(path, 4), solutions(path)
     for cell in tagged(notebook, "exercise"):
         cell.source = answers[ast.parse(cell.source).body[0].name]
+    os.environ["MENAGERIE"] = str(HERE.parent / "build" / "menagerie")  # the robots' models
     with tempfile.TemporaryDirectory() as folder:
         nbclient.execute(notebook, cwd=folder, timeout=900, record_timing=False)
     for cell in tagged(notebook, "mark"):

@@ -4,7 +4,7 @@ Each exercise maps a situation, which is all that a student is told, to (argumen
 A list stands for an array, and a tuple of results for several.
 """
 
-from math import log, pi, sqrt
+from math import e, log, pi, sqrt
 from typing import Any
 
 NO, YES = False, True
@@ -148,5 +148,13 @@ CASES: dict[str, dict[str, tuple[tuple[Any, ...], Any]]] = {
             ([[[4.0, 0], [3, 3]], [[1, 2], [5, 7]]], [0.5, 0.5], [0.25, 0.75]),
             ([1, 3], [3, 4.5]),
         ),
+    },
+    "tracking_reward": {
+        "the robot moves as it is told": (([[1.0, -2]], [[1.0, -2]], 0.25), [1]),
+        "it is off in both directions": (([[1.0, 0], [0, 0]], [[0.0, 2], [0, 0]], 5.0), [1 / e, 1]),
+    },
+    "human_normalized": {
+        "a random player scores 0": ((30.0, 0.0, 20.0), 1.5),
+        "a random player scores below 0": ((-5.0, -20.0, 10.0), 0.5),
     },
 }

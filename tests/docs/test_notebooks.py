@@ -24,8 +24,8 @@ NOTEBOOKS, tagged = runner["NOTEBOOKS"], runner["tagged"]
     ],
 )
 def test_it_runs_with_its_solutions(path, monkeypatch):
-    if "robot" in path.name and not importlib.util.find_spec("brax"):
-        pytest.skip("The extra brax is not installed.")
+    if "robot" in path.name and not importlib.util.find_spec("mujoco_playground"):
+        pytest.skip("The extra playground is not installed.")
     monkeypatch.delenv("MPLBACKEND")
     assert pictures(runner["solved"](path)) == pictures(nbformat.read(path, 4))
 

@@ -1,0 +1,2 @@
+def human_normalized(score, random, human):
+    return (score - random) / (human - random)
