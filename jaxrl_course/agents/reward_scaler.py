@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
@@ -25,6 +26,18 @@ class RewardScaler(NamedTuple):
         keep = gamma * ~done
         past = discounted_sum(reward.at[0].add(self.running)[::-1], jnp.roll(keep, 1, 0)[::-1])
         return RewardScaler(self.moments.update(past), past[0] * keep[-1])
+
+
+def without_running_returns(state: State) -> State:
+    """For new episodes. Every scaler keeps its statistics, and begins its sums again."""
+
+    def is_scaler(x: Any) -> bool:
+        return isinstance(x, RewardScaler)
+
+    def restarted(x: Any) -> Any:
+        return x._replace(running=jnp.zeros_like(x.running)) if is_scaler(x) else x
+
+    return jax.tree.map(restarted, state, is_leaf=is_scaler)
 
 
 def scale_apart(

@@ -9,10 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, ClassVar, Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxrl_course.agents.agent import Agent, State, bulk_of, with_extra, without_bulk
+from jaxrl_course.agents.reward_scaler import without_running_returns
 from jaxrl_course.backends.hardware import Hardware
 from jaxrl_course.backends.hosts import to_host
 from jaxrl_course.backends.strategy import fast_paths
@@ -341,11 +341,7 @@ def _with_new_episodes(agent: Any, task: HostTask, state: State, fresh: State, d
     state = state._replace(lanes=fresh.lanes._replace(reward_range=state.lanes.reward_range))
     if isinstance(state.extra, dict) and "carry" in state.extra:  # a recurrent critic's memory
         state = with_extra(state, carry=fresh.extra["carry"])
-    for name in ("reward_scaler", "bonus_scaler"):
-        if (scaler := getattr(state, name)) is not None:
-            state = state._replace(
-                **{name: scaler._replace(running=jnp.zeros_like(scaler.running))}
-            )
+    state = without_running_returns(state)
     if isinstance(state.replay, Storage):
         with fast_paths():
             ended = end_episodes(state.replay, agent._example_step(task, state), done - 1)

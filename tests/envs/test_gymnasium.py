@@ -225,6 +225,27 @@ def test_no_window_of_the_replay_crosses_a_resume(tmp_path):
     assert curves["draw"].nunique() == 2
 
 
+def test_no_running_return_crosses_a_resume(tmp_path):
+    """Rewards, costs and bonuses are 1 a step, so each sum is the steps of the episode so far."""
+
+    class Costly(gymnasium.Wrapper):
+        def step(self, action):
+            return *self.env.step(action)[:4], {"cost": 1.0}
+
+    class Curious(rl.PPO):
+        def bonus_for(self, task, state, steps):
+            return steps.reward
+
+    agent = Curious(**TINY.settings()).replace(gamma=1.0, cost_limit=1.0, stagger_episodes=False)
+    task = rl.make(lambda: Costly(clock()()), measures=("cost",))
+    options = {"directory": tmp_path, "eval_episodes": 0}
+    quiet(agent, task, 32, **options)
+    with pytest.warns(UserWarning, match="new episodes"):
+        state = rl.resume(tmp_path, steps=64, agent=agent, task=task, progress=False).state()
+    for scaler in (state.reward_scaler, state.bonus_scaler, state.extra["cost_scaler"]):
+        assert scaler.running.tolist() == [8] * 4
+
+
 def test_workers_end_with_a_trainer_that_is_killed(tmp_path):
     """The script has no `if __name__` guard, as most users' have none."""
     script = tmp_path / "train.py"
