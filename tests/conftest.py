@@ -50,9 +50,6 @@ def _release_programs():
     yield
     import jax
 
-    from jaxrl_course.compiled import program
-
-    program._compile.cache_clear()
     jax.clear_caches()
 
 

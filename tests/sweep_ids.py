@@ -58,7 +58,6 @@ def sweep(chosen):
             outcome, reason = "fails", f": {type(error).__name__}: {str(error)[:200]!r}"
         outcomes[outcome] += 1
         print(f"{id} {outcome}{reason}", flush=True)
-        jax.clear_caches()
     print(f"== {chosen}: {outcomes}", flush=True)
 
 

@@ -1,7 +1,11 @@
-"""How hard XLA works on each program. On a CPU, compiling often takes longer than training."""
+"""How hard XLA works on each program, and when old ones must go.
+
+On a CPU, compiling often takes longer than training.
+"""
 
 import contextlib
 import os
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -13,6 +17,18 @@ _LEVEL = "xla_backend_optimization_level"
 _NO_LIBRARY_SUMS = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_DOT"}
 # They take half the time to compile. JAX 0.11 aborts if it is asked for them.
 _OLDER_EMITTERS = {"xla_cpu_use_fusion_emitters": False}
+_MAPPINGS, _MOST_MAPPINGS = Path("/proc/self/maps"), Path("/proc/sys/vm/max_map_count")
+
+
+def make_room_to_compile() -> None:
+    """Forget the cached programs once the process has used half of its memory mappings.
+
+    A robot's program for a CPU takes thousands. Linux allows 65,530 by default, and XLA crashes
+    when it needs more.
+    """
+    with contextlib.suppress(OSError):  # Other systems have no such limit.
+        if 2 * _MAPPINGS.read_bytes().count(b"\n") > int(_MOST_MAPPINGS.read_text()):
+            jax.clear_caches()
 
 
 def compile_program(

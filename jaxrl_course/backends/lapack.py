@@ -18,6 +18,7 @@ from jax.extend.core import jaxprs_in_params
 from jax.interpreters import mlir
 from jaxtyping import Array
 
+from jaxrl_course.backends.compiling import make_room_to_compile
 from jaxrl_course.core.trees import merge_axes, split_axis
 from jaxrl_course.core.types import Tree
 
@@ -44,6 +45,7 @@ def jit(function: Callable[..., Tree], static: tuple[int, ...]) -> Callable[...,
             return jitted(*arguments)
         traced = jitted.trace(*arguments)
         if (jaxpr := traced.jaxpr.jaxpr) not in programs:
+            make_room_to_compile()
             programs[jaxpr] = _calls_lapack(jaxpr) and lower(traced, "cpu").compile()
         return programs[jaxpr](*given) if programs[jaxpr] else jitted(*arguments)
 

@@ -16,11 +16,12 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.extend.backend import register_backend_cache
 
 from jaxrl_course.agents.agent import Agent, without_bulk
 from jaxrl_course.agents.update_schedule import Updates, UpdateSchedule
 from jaxrl_course.backends import lapack
-from jaxrl_course.backends.compiling import compile_program
+from jaxrl_course.backends.compiling import compile_program, make_room_to_compile
 from jaxrl_course.backends.hardware import Hardware
 from jaxrl_course.backends.loops import FixedLoop
 from jaxrl_course.compiled import loop, program_cache
@@ -75,9 +76,13 @@ def program_for(
 
 @functools.lru_cache(maxsize=32)
 def _compile(*recipe: Any) -> Program:
+    make_room_to_compile()
     program = program_cache.kept(("program", recipe), lambda: _build(*recipe), _import_pandas)
     functions = program.begin, *program.loops.values(), program.evaluate
     return program._replace(memory={x: x.memory_analysis() for x in functions if x})
+
+
+register_backend_cache(_compile, "jaxrl-course's programs")  # for `jax.clear_caches`
 
 
 def _import_pandas() -> None:
