@@ -87,11 +87,12 @@ def test_each_episode_has_a_new_model_and_a_run_resumes_elsewhere(tmp_path):
 @pytest.mark.parametrize(
     ("name", "actor", "critic"),
     [
-        (GO1, (48, 512, 256, 128, 12), (123, 512, 256, 128, 1)),
-        ("SpotFlatTerrainJoystick", (81, *[128] * 4, 12), (81, *[256] * 5, 1)),
+        (GO1, (48, 512, 256, 128, 24), (123, 512, 256, 128, 1)),
+        ("SpotFlatTerrainJoystick", (81, *[128] * 4, 24), (81, *[256] * 5, 1)),
     ],
 )
 def test_the_accelerator_preset_has_the_recipes_networks(name, actor, critic):
+    """As in Brax, the actor gives a mean and a deviation for each of the 12 joints."""
     task = robot(name)
     agent = rl.preset("ppo", task, accelerator=True)
     params = jax.eval_shape(agent.networks(task, None, None).init, KEY, KEY)
