@@ -43,9 +43,10 @@ def jit(function: Callable[..., Tree], static: tuple[int, ...]) -> Callable[...,
         traces = any(isinstance(x, Tracer) for x in jax.tree.leaves(given))
         if traces or jax.default_backend() != "cpu":
             return jitted(*arguments)
-        traced = jitted.trace(*arguments)
-        if (jaxpr := traced.jaxpr.jaxpr) not in programs:
+        if (jaxpr := jitted.trace(*arguments).jaxpr.jaxpr) not in programs:
             make_room_to_compile()
+            traced = jitted.trace(*arguments)  # A program is kept only while JAX caches its trace.
+            jaxpr = traced.jaxpr.jaxpr
             programs[jaxpr] = _calls_lapack(jaxpr) and lower(traced, "cpu").compile()
         return programs[jaxpr](*given) if programs[jaxpr] else jitted(*arguments)
 
