@@ -18,7 +18,8 @@ from jaxrl_course.core.errors import InputError, SimulatorError, SimulatorHang
 from jaxrl_course.core.settings import NON_NEGATIVE, POSITIVE, checked
 from jaxrl_course.core.stopping import Stop
 from jaxrl_course.experiment import manifest
-from jaxrl_course.experiment.batch import BatchPlan, RunBatch
+from jaxrl_course.experiment.batch import RunBatch
+from jaxrl_course.experiment.batch_plan import BatchPlan
 from jaxrl_course.experiment.checks import check_result
 from jaxrl_course.experiment.hooks import (
     Checkpointer,
