@@ -1,6 +1,7 @@
 """The public names. `__init__.py` reads them from here, as type checkers and editors do."""
 
 from . import course as course
+from . import language as language
 from . import planning as planning
 from . import plotting as plotting
 from . import preferences as preferences

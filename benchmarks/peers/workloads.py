@@ -6,6 +6,8 @@ This file imports neither side.
 """
 
 import json
+import random
+import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -195,6 +197,27 @@ SEARCH: dict[str, Any] = {
         "anneal_learning_rate": False,
     },
 }
+
+
+# GRPO on a language model: one step samples `groups` times `group_size` replies, and learns once.
+SUMS: dict[str, Any] = {
+    "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    **{"groups": 4, "group_size": 8, "max_new_tokens": 10, "learning_rate": 7e-4},
+}
+
+
+def sum_rows() -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+    """Rows to train on, and unseen ones."""
+    pairs = [(a, b) for a in range(20) for b in range(a, 20)]
+    random.Random(0).shuffle(pairs)
+    ask = "What is {} + {}? Answer with the number only.".format
+    rows = [{"prompt": ask(a, b), "answer": a + b} for a, b in pairs]
+    return rows[64:], rows[:64]
+
+
+def sum_reward(messages: list[dict[str, Any]], row: dict[str, Any]) -> float:
+    """1 if the last number of the reply is right."""
+    return float(re.findall(r"\d+", messages[-1]["content"])[-1:] == [str(row["answer"])])
 
 
 def sized(name: str, backend: str) -> dict[str, Any]:

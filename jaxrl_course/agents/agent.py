@@ -107,6 +107,8 @@ class Agent(Node):
     _steady: ClassVar[bool] = False
     # Whether its step is `rollout.budget.spend`, so that its last iteration can stop part way.
     _plays_episodes: ClassVar[bool] = False
+    # Whether it holds a pretrained model, whose state may be too large for one device.
+    _holds_weights: ClassVar[bool] = False
     # What `init` copies within the state, by path, so that `start_from` can copy it too.
     _copies: ClassVar[dict[str, str]] = {"target": "params"}
 

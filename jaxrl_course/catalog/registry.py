@@ -98,17 +98,29 @@ AGENTS: dict[str, tuple[str, dict[str, Any]]] = {
 }
 
 
+# These are stored as "language.NAME", since two have namesakes among the agents.
+_LANGUAGE = {"GRPO": "grpo", "DPO": "dpo", "SFT": "sft", "Chat": "chat", "NoTask": "chat"}
+
+
 def resolve(path: str) -> Any:
     return pkgutil.resolve_name(f"jaxrl_course.{path}")
 
 
 def class_named(name: str) -> type[Node] | None:
     """One of the classes that a run folder may name: in the tables above, or public."""
+    if (short := name.removeprefix("language.")) != name and short in _LANGUAGE:
+        return resolve(f"language.{_LANGUAGE[short]}:{short}")
     for path in (*TASKS.values(), *(path for path, _ in AGENTS.values()), "data.dataset:Logged"):
         if path.endswith(f":{name}"):
             return resolve(path)
     found = getattr(jaxrl_course, name) if name in dir(jaxrl_course) else None
     return found if isinstance(found, type) and issubclass(found, Node) else None
+
+
+def stored_name(cls: type) -> str | None:
+    """The inverse of `class_named`. None for a class of the user's."""
+    names = f"language.{cls.__name__}", cls.__name__
+    return next((name for name in names if class_named(name) is cls), None)
 
 
 def agent_class(name: str) -> type[Agent]:

@@ -105,6 +105,11 @@ def key_of_seed(seed: Any) -> Key:
     return jax.random.key(seed, impl="threefry2x32")
 
 
+def training_key(key: Key) -> Key:
+    """What the keys of all iterations come from, in the run with `key`."""
+    return jax.random.fold_in(key, _STEP)
+
+
 def task_of_run(task: Task, key: Key) -> Task:
     """The task with what is drawn once for the run with `key`, such as a bandit's arms."""
     return task.for_run(jax.random.fold_in(key, _TASK))
@@ -130,6 +135,8 @@ def initial_state(agent: Agent, task: Task, key: Key) -> State:
 
 def state_shapes(agent: Agent, task: Task) -> State:
     """The shapes and dtypes of a run's state, with nothing allocated."""
+    if agent._holds_weights:  # As an argument it would stay in JAX's caches, and they with it.
+        return jax.eval_shape(lambda key: initial_state(agent, task, key), jax.random.key(0))
     leaves, structure = jax.tree.flatten((agent, task))
     key = "state", structure, [str(jax.typeof(x)) for x in leaves]
     return kept(key, lambda: jax.eval_shape(initial_state, agent, task, jax.random.key(0)))
@@ -159,7 +166,7 @@ class _Carry(NamedTuple):
 def _iteration_of(
     agent: Agent, task: Task, key: Key, names: tuple[str, ...], budget: Budget
 ) -> Callable[..., _Carry]:
-    task, key = task_of_run(task, key), jax.random.fold_in(key, _STEP)
+    task, key = task_of_run(task, key), training_key(key)
 
     def iterate(
         iteration: Int[Array, ""], current: _Carry, updates: Updates | None = None

@@ -26,7 +26,7 @@ from jaxrl_course.envs.task import Task
 MARGIN = 1.1  # over XLA's figure, for the gaps between allocations
 SAVING_COPIES = 3  # of a batch's state on the host, while Orbax writes or reads it
 _WORK_OVERSTATED = 16  # `work_bytes` is never this many times too high
-_SIZES = ("num_envs", "rollout_length", "episodes", "batch_size", "hidden")
+_SIZES = ("num_envs", "rollout_length", "episodes", "batch_size", "hidden", "tokens_per_pass")
 
 
 class OutOfMemory(Exception):

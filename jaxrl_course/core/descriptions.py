@@ -15,7 +15,8 @@ from jaxrl_course.core.types import Arrays
 # Keys of a description. docs/formats.md says what each holds.
 CODE, LAYERS, LIBRARY, LIMITED = "code", "layers", "library", "limited"
 USER_CLASS, USER_OPTIMIZER = "user_class", "user_optimizer"
-_KINDS = ("class", USER_CLASS, "gymnax", LIBRARY, "array", "optax", USER_OPTIMIZER)
+LANGUAGE_MODEL, ROWS = "language_model", "json"
+_KINDS = ("class", USER_CLASS, "gymnax", LIBRARY, "array", "optax", USER_OPTIMIZER, LANGUAGE_MODEL)
 
 EDITED = "the code of"  # how `differences` begins a phrase about a fingerprint
 MOST_INLINE = 32  # numbers of an array that are written out

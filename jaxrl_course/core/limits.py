@@ -16,6 +16,7 @@ CELLS = 1_000_000  # of a map
 STATES = 100_000  # numbered ones, in a table of logs
 EPISODE_STEPS = 1_000_000  # of a whole episode, where no time limit was set
 PADDED_STEPS = 10_000  # the same, for methods that pad every episode to one length
+CHAT_ROWS = 10_000_000  # prompts, conversations or pairs for a language model
 WORKERS = 1_024
 NESTING = 100  # levels of JSON
 _BYTES = {RUNS: 2048, SETTINGS: 2048, EPISODES: 256}  # that each takes at least

@@ -1,6 +1,6 @@
 """What other libraries call our settings, so that the error for one of their names gives ours.
 
-These are the names in Stable-Baselines3, CleanRL, PureJaxRL, rejax and Brax.
+These are the names in Stable-Baselines3, CleanRL, PureJaxRL, rejax, Brax and TRL.
 """
 
 from collections.abc import Collection
@@ -45,7 +45,13 @@ _THEIRS = {
     "normalize_observations": "norm_obs normalize_env",
     "normalize_rewards": "norm_reward",
     "reward_scale": "reward_scaling",
-    "max_steps_in_episode": "max_episode_steps episode_length",
+    "max_steps_in_episode": "max_episode_steps episode_length max_turns",
+    "kl_coef": "beta",
+    "group_size": "num_generations",
+    "max_new_tokens": "max_completion_length",
+    "ratio": "importance_sampling_level",
+    "lora_targets": "target_modules",
+    "remat": "gradient_checkpointing",
 }
 # Where the same value would mean something else.
 _CAUTIONS = {

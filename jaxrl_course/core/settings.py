@@ -28,6 +28,7 @@ UNIT = Rule(lambda x: 0 <= x <= 1, "between 0 and 1")
 FRACTION = Rule(lambda x: 0 < x <= 1, "greater than 0 and at most 1")
 INT32 = Rule(lambda x: -(2**31) <= x < 2**31, "below 2**31 in size")
 COUNT = Rule(lambda x: 0 < x < 2**31, "greater than 0 and below 2**31")  # JAX counts in 32 bits.
+SEED = Rule(lambda seed: 0 <= seed < 2**32, "between 0 and 2**32 - 1")
 NAMES = Rule(
     lambda x: isinstance(x, tuple) and all(isinstance(k, str) for k in x), "a list of names"
 )

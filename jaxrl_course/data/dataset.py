@@ -65,6 +65,11 @@ class Dataset(Node):
         return from_json(self.notes)
 
     @property
+    def transcripts(self) -> list[dict[str, Any]]:
+        """For a language model, each episode's "messages", "stop_reason" and "reward"."""
+        return [x for source in self.sources for x in source.get("transcripts", ())]
+
+    @property
     def episode(self) -> np.ndarray:
         """The episode of each step."""
         return np.repeat(np.arange(len(self.length)), self.length)

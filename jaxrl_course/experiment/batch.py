@@ -18,6 +18,7 @@ from jaxrl_course.backends.hosts import to_host
 from jaxrl_course.backends.strategy import fast_paths
 from jaxrl_course.compiled import loop
 from jaxrl_course.compiled.layout import Arguments, size_setting
+from jaxrl_course.compiled.memory import MemoryBudget
 from jaxrl_course.compiled.program import Program
 from jaxrl_course.core.types import Arrays, Tree
 from jaxrl_course.envs.host.session import PADDING, Session
@@ -33,23 +34,99 @@ from jaxrl_course.storage import checkpoint
 _BETWEEN_BACKUPS = 20  # times the seconds that a backup takes
 
 
-class RunBatch:
-    """Runs that share one compiled program and train together. Use it in a `with`.
+class Batch:
+    """Runs that train together, as the training loop and its hooks see them. Use it in a `with`.
 
-    `number` is its place among the experiment's batches. `fits_twice` says whether the devices can
-    hold a second copy of its replay buffers.
+    `number` is its place among the experiment's batches.
     """
 
     spans_hosts: ClassVar[bool] = True
 
     @staticmethod
     def most_runs(agent: Agent, task: Any) -> int:
+        """How many runs it could ever hold, whatever the memory."""
         return 2**62
 
     @staticmethod
-    def state_copies(task: Any) -> int:
-        """Of each run, held on the devices."""
-        return 1
+    def runs_that_fit(experiment: Experiment, run: int, memory: MemoryBudget) -> int:
+        """A first estimate, for runs like `run`. What is far too large is refused."""
+        raise NotImplementedError
+
+    @classmethod
+    def prepared(
+        cls, experiment: Experiment, number: int, runs: list[int], size: int, memory: MemoryBudget
+    ) -> Self:
+        """The batch, compiled for `size` runs. Raises OutOfMemory if so many do not fit."""
+        raise NotImplementedError
+
+    def __init__(self, experiment: Experiment, number: int, runs: list[int]) -> None:
+        self.experiment, self.number, self.runs = experiment, number, runs
+        self.budget, self.iteration = experiment.budget(runs[0]), 0
+        self.seconds = 0.0  # that the latest call of `start`, `restore` or `advance` took
+        self.log: Any = None  # the metrics up to the latest `advance`, on the host
+        self.evaluations: Arrays = {}  # Each snapshot stores these. Replace them; never change one.
+        self.stopped_early = False  # Set this to have the runs scored and saved where they are.
+        self.works_ahead = False  # Whether it trains the next chunk while the last is reported.
+        self.samples: list[Any] = []  # recent conversations to show, each a list of messages
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        """Free what it holds on the devices."""
+
+    def start(self) -> None:
+        """Begin the runs at iteration 0, with new parameters or those of `start_from`."""
+        raise NotImplementedError
+
+    def restore(self, saved: Snapshot) -> None:
+        """Go on from a snapshot of these runs."""
+        raise NotImplementedError
+
+    def advance(self, target: int, meanwhile: Callable[[], None] = lambda: None) -> None:
+        """Train to iteration `target`, or perhaps a little past it, and call `meanwhile`."""
+        raise NotImplementedError
+
+    def evaluate(self, episode_set: int, policies: Arrays | None = None) -> Arrays:
+        """Each run's mean metrics on a set of episodes, such as `loop.FINAL`. It changes no state.
+
+        `policies`, in the form that `policy_arrays` gives, are scored in place of the latest.
+        """
+        raise NotImplementedError
+
+    def policy_arrays(self) -> dict[str, Any]:
+        """The arrays that the policies are made of, by path. They may still be on the devices."""
+        raise NotImplementedError
+
+    def snapshot(self, with_replay: bool, training_goes_on: bool = False) -> Snapshot:
+        """Copy the runs to the host."""
+        raise NotImplementedError
+
+    def recover(self) -> bool:
+        """After an error, return to a state that can be saved. False if there is none."""
+        raise NotImplementedError
+
+
+class RunBatch(Batch):
+    """Runs that share one compiled program.
+
+    `fits_twice` says whether the devices can hold a second copy of their replay buffers.
+    """
+
+    @staticmethod
+    def runs_that_fit(experiment: Experiment, run: int, memory: MemoryBudget) -> int:
+        agent, task = experiment.variant(run)
+        copies = 1 + (isinstance(task, HostTask) and task._can_fail)  # with a backup
+        sizes = experiment.size, experiment.log_points, experiment.eval_episodes
+        return memory.estimate(agent, task, *sizes, copies)
+
+    @classmethod
+    def prepared(
+        cls, experiment: Experiment, number: int, runs: list[int], size: int, memory: MemoryBudget
+    ) -> Self:
+        agent, program = experiment.variant(runs[0]).agent, experiment.program(runs[0], size)
+        fits_twice = memory.check(agent, program, size, bool(experiment.evaluations))
+        return cls(experiment, number, runs, program, fits_twice)
 
     def __init__(
         self,
@@ -59,13 +136,8 @@ class RunBatch:
         program: Program,
         fits_twice: bool,
     ) -> None:
-        self.experiment, self.number, self.runs = experiment, number, runs
-        self.program, self.budget = program, experiment.budget(runs[0])
-        self.iteration = 0
-        self.seconds = 0.0  # that the latest call of `start`, `restore` or `advance` took
-        self.log: Any = None  # the metrics up to the latest `advance`, on the host
-        self.evaluations: Arrays = {}  # Each snapshot stores these. Replace them; never change one.
-        self.stopped_early = False  # Set this to have the runs scored and saved where they are.
+        super().__init__(experiment, number, runs)
+        self.program, self.works_ahead = program, Hardware.current().works_ahead
         self._replay_fits_twice = fits_twice and jax.process_count() == 1
         self._run: Any = None  # a `loop.Run`, except while the program has its buffers
         self._open, self._launcher = contextlib.ExitStack(), ThreadPoolExecutor(1)
@@ -81,11 +153,10 @@ class RunBatch:
         self._open.close()
 
     def start(self) -> None:
-        """Begin the runs at iteration 0, with new parameters or those of `start_from`."""
         self._run, self.seconds = _timed(self._first_run)
 
     def restore(self, saved: Snapshot) -> None:
-        """Go on from a snapshot of these runs. Its replay buffers move to the devices."""
+        """The snapshot's replay buffers move to the devices."""
         arrays, self.iteration = saved.arrays | (saved.replay or {}), saved.iteration
         if saved.cut_short:  # Step back into the last iteration, with what it has played so far.
             quota = self.experiment.steps_per_iteration(self.runs[0])
@@ -103,28 +174,19 @@ class RunBatch:
         self.evaluations, saved.replay = saved.evaluation_history(), None
 
     def advance(self, target: int, meanwhile: Callable[[], None] = lambda: None) -> None:
-        """Train to iteration `target`, or on an accelerator perhaps a little past it.
-
-        An accelerator trains while the host calls `meanwhile`. A CPU has no core to spare, so
-        there it is called first.
-        """
+        """An accelerator trains while the host calls `meanwhile`. A CPU has no core to spare."""
         train, self._run = functools.partial(_timed, self._train, self._run, target), None
-        finish = self._launcher.submit(train).result if Hardware.current().works_ahead else train
+        finish = self._launcher.submit(train).result if self.works_ahead else train
         meanwhile()
         (run, self.iteration), self.seconds = finish()
         self._run, self.log = run, to_host(run.log, len(self.runs))
 
     def evaluate(self, episode_set: int, policies: Arrays | None = None) -> Arrays:
-        """Each run's mean metrics on a set of episodes, such as `loop.FINAL`. It changes no state.
-
-        `policies`, in the form that `policy_arrays` gives, are scored in place of the latest.
-        """
         state = {"state": without_bulk(self._run.state)}
         state = checkpoint.overlay(self.program.layout.fill(policies or {}), state)["state"]
         return to_host(self._evaluate(state, np.int32(episode_set)), len(self.runs))
 
     def policy_arrays(self) -> dict[str, Any]:
-        """The arrays that the policies are made of, by path. They are still on the devices."""
         fields = {name: getattr(self._run.state, name) for name in self._policy_fields}
         return checkpoint.flatten({"state": fields})
 
@@ -139,14 +201,13 @@ class RunBatch:
         arrays |= log_arrays(to_host(log, count)) | self.evaluations
         arrays[BUDGET] = np.full(count, self.experiment.steps, np.int64)
         replay = checkpoint.flatten({"state": bulk_of(state)}) if with_replay else None
-        on_device = training_goes_on and self._replay_fits_twice and Hardware.current().works_ahead
+        on_device = training_goes_on and self._replay_fits_twice and self.works_ahead
         replay = _copied(replay) if on_device else replay and to_host(replay, count)
         if not training_goes_on:
             _free(bulk_of(state))
         return Snapshot(self.experiment, self.runs, self.iteration, arrays, replay)
 
     def recover(self) -> bool:
-        """After an error, return to a state that can be saved. False if there is none."""
         return self._run is not None
 
     @functools.cached_property
@@ -186,10 +247,6 @@ class HostRunBatch(RunBatch):
     def most_runs(agent: Agent, task: Any) -> int:
         each = vec_env(task).envs_to_play(size_setting(agent, "num_envs", 1))
         return max(1, task.max_simulators // each)
-
-    @staticmethod
-    def state_copies(task: Any) -> int:
-        return 1 + task._can_fail
 
     def __enter__(self) -> Self:
         self._task: Any = self.experiment.variant(self.runs[0]).task

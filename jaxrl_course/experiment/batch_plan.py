@@ -8,8 +8,10 @@ from jaxrl_course.compiled.layout import shards_envs
 from jaxrl_course.compiled.memory import MemoryBudget, evenly
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.envs.host.task import HostTask
-from jaxrl_course.experiment.batch import HostRunBatch, RunBatch
+from jaxrl_course.experiment.batch import Batch, HostRunBatch, RunBatch
+from jaxrl_course.experiment.language_batch import LanguageBatch
 from jaxrl_course.experiment.spec import Experiment
+from jaxrl_course.language.agent import LanguageAgent
 
 
 class BatchPlan:
@@ -17,15 +19,14 @@ class BatchPlan:
 
     def __init__(self, experiment: Experiment, budget: MemoryBudget, pad_to: int | None) -> None:
         self._experiment, self._pads, self._planned = experiment, bool(pad_to), list[int]()
-        self.batch_class = HostRunBatch if isinstance(experiment.task, HostTask) else RunBatch
+        self.batch_class = _batch_class(experiment)
         if jax.process_count() > 1 and not self.batch_class.spans_hosts:
             raise InputError(f"{experiment.task.name} runs on one host, and this job has several.")
-        sizes = experiment.size, experiment.log_points, experiment.eval_episodes
         # For each group, the most runs that may fit. A folder keeps its batches until one does not.
         self._most = list[int]()
         for runs in experiment.groups:
             agent, task = experiment.variant(runs[0])
-            fitting = budget.estimate(agent, task, *sizes, self.batch_class.state_copies(task))
+            fitting = self.batch_class.runs_that_fit(experiment, runs[0], budget)
             most = min(self.batch_class.most_runs(agent, task), pad_to or len(runs))
             self._planned.append(min(fitting, most))
             self._most.append(self._planned[-1] if pad_to else most)
@@ -53,3 +54,9 @@ class BatchPlan:
         """Cut a batch into parts, and remember that no more than `most` such runs fit."""
         self._most[self._experiment.group_of[runs[0]]] = most
         return evenly(runs, most)
+
+
+def _batch_class(experiment: Experiment) -> type[Batch]:
+    if isinstance(experiment.agent, LanguageAgent):
+        return LanguageBatch
+    return HostRunBatch if isinstance(experiment.task, HostTask) else RunBatch

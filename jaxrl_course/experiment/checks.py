@@ -26,6 +26,8 @@ from jaxrl_course.experiment.result import Result
 from jaxrl_course.experiment.snapshot import LOG_MEAN
 from jaxrl_course.experiment.spec import Experiment
 from jaxrl_course.experiment.warm_start import first_arrays
+from jaxrl_course.language.agent import LanguageAgent
+from jaxrl_course.language.chat import LanguageTask
 from jaxrl_course.networks.user_modules import as_in_training
 from jaxrl_course.presets.lookup import tuned_for
 from jaxrl_course.rollout.envs import NO_VALID_ACTION
@@ -38,7 +40,7 @@ def check_experiment(experiment: Experiment, is_new: bool) -> None:
     check_can_train(experiment)
     if is_new:
         check_new(experiment)
-    for runs in experiment.groups:
+    for runs in () if isinstance(experiment.task, LanguageTask) else experiment.groups:
         check_indices(experiment.variant(runs[0]).task)
 
 
@@ -47,7 +49,8 @@ def check_can_train(experiment: Experiment) -> None:
     check_optimizers(experiment)
     for runs in experiment.groups:
         agent, task = experiment.variant(runs[0])
-        check_shapes(task)
+        if not isinstance(agent, LanguageAgent):
+            check_shapes(task)
         agent.check(task)
         experiment.budget(runs[0])
         first_arrays(experiment, runs[:1])
@@ -68,7 +71,7 @@ def check_optimizers(experiment: Experiment) -> None:
 
 def check_new(experiment: Experiment) -> None:
     check_settings_apply(experiment)
-    for runs in experiment.groups:
+    for runs in () if isinstance(experiment.task, LanguageTask) else experiment.groups:
         agent, task = experiment.variant(runs[0])
         check_default_limit(task)
         for name, module in agent._own_networks().items() if isinstance(agent, NeuralAgent) else ():

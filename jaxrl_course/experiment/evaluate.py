@@ -11,14 +11,15 @@ from jaxrl_course.catalog import registry
 from jaxrl_course.compiled import loop
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.limits import EPISODES, within
-from jaxrl_course.core.settings import check_type, checked
+from jaxrl_course.core.settings import SEED, check_type, checked
 from jaxrl_course.core.trees import nbytes
 from jaxrl_course.core.types import Key
 from jaxrl_course.envs.check import check_indices, check_shapes
 from jaxrl_course.envs.spaces import Box, Indices, Space
 from jaxrl_course.envs.task import Task, actions_of, step_shapes
 from jaxrl_course.envs.vec_env import vec_env
-from jaxrl_course.experiment.spec import SEED
+from jaxrl_course.language import evaluation
+from jaxrl_course.language.model import LanguageModel
 from jaxrl_course.networks.inputs import Inputs
 from jaxrl_course.policies.policy import Policy
 
@@ -70,13 +71,15 @@ def checked_episodes(episodes: Any, task: Task) -> int:
     return episodes
 
 
-def evaluate(policy: Policy, task: Any, episodes: int = 128, seed: int = 0) -> "pd.DataFrame":
+def evaluate(
+    policy: Policy | LanguageModel, task: Any, episodes: int = 128, seed: int = 0
+) -> "pd.DataFrame":
     """Play deterministic episodes with a policy.
 
     Args:
         policy: A `Policy`, such as `result.policy()` returns.
         task: Anything that `make` takes.
-        episodes: How many to play.
+        episodes: How many to play. A language model plays no row of its task twice.
         seed: Decides the episodes.
 
     Returns:
@@ -84,6 +87,10 @@ def evaluate(policy: Policy, task: Any, episodes: int = 128, seed: int = 0) -> "
     """
     import pandas as pd
 
+    if isinstance(policy, LanguageModel):
+        rows = evaluation.chosen_rows(task, checked("seed", seed, "int", SEED))
+        rows = rows[: within("episodes", episodes, EPISODES)]
+        return pd.DataFrame(evaluation.greedy(policy, task, rows).totals())
     policy, task, episodes, key = checked_play(policy, task, episodes, seed)
     totals = vec_env(task).call(lambda task: _play(task, policy, key, episodes))
     return pd.DataFrame(vec_env(task).tidied(jax.device_get(totals)))

@@ -6,6 +6,7 @@ Each is a `Hook` of `trainer.train_batch`. A hook sees the batch, and knows of n
 import dataclasses
 import functools
 import itertools
+import math
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -16,7 +17,7 @@ import jax
 import numpy as np
 from tqdm.auto import tqdm
 
-from jaxrl_course.backends.hardware import Hardware, describe_devices
+from jaxrl_course.backends.hardware import describe_devices
 from jaxrl_course.backends.hosts import agree, to_host
 from jaxrl_course.compiled import loop
 from jaxrl_course.core.errors import InputError
@@ -24,13 +25,16 @@ from jaxrl_course.core.stopping import Stop
 from jaxrl_course.core.types import Arrays
 from jaxrl_course.experiment import manifest
 from jaxrl_course.experiment import snapshot as keys
-from jaxrl_course.experiment.batch import RunBatch
+from jaxrl_course.experiment.batch import Batch
 from jaxrl_course.experiment.result import Result
 from jaxrl_course.experiment.snapshot import Snapshot
 from jaxrl_course.experiment.spec import Experiment
+from jaxrl_course.language.conversation import in_brief
 from jaxrl_course.policies.policy import Policy
 from jaxrl_course.rollout.envs import RETURN
 from jaxrl_course.storage.folder import EVALUATIONS, METRICS, RUNS, Folder
+
+_SECONDS_BETWEEN_SAMPLES = 15
 
 
 class Hook:
@@ -42,20 +46,20 @@ class Hook:
     def on_compile(self) -> None:
         """The batch's program is about to be compiled, which may take seconds."""
 
-    def on_start(self, batch: RunBatch) -> None:
+    def on_start(self, batch: Batch) -> None:
         """The batch is on the devices, new or restored."""
 
-    def next_due(self, batch: RunBatch) -> int:
+    def next_due(self, batch: Batch) -> int:
         """The iteration that the next chunk must not pass."""
         return batch.budget.iterations
 
-    def after_chunk(self, batch: RunBatch) -> None:
+    def after_chunk(self, batch: Batch) -> None:
         """A chunk has been trained. This is the time to read the batch."""
 
     def report(self) -> None:
         """Do what needs no state. On an accelerator, the next chunk is training meanwhile."""
 
-    def on_end(self, batch: RunBatch, last: Snapshot) -> None:
+    def on_end(self, batch: Batch, last: Snapshot) -> None:
         """The batch has finished, paused, been stopped or failed, and `last` is where it was."""
 
 
@@ -66,14 +70,14 @@ class ChunkTimer(Hook):
         self._aim, self._seconds = aim, seconds
         self._sizes: dict[int, int] = {}  # iterations in a chunk, for each group of like runs
 
-    def on_start(self, batch: RunBatch) -> None:
+    def on_start(self, batch: Batch) -> None:
         self._group, self._reached = batch.experiment.group_of[batch.runs[0]], batch.iteration
         self._seconds["train_seconds"] += batch.seconds
 
-    def next_due(self, batch: RunBatch) -> int:
+    def next_due(self, batch: Batch) -> int:
         return batch.iteration + self._sizes.get(self._group, 1)
 
-    def after_chunk(self, batch: RunBatch) -> None:
+    def after_chunk(self, batch: Batch) -> None:
         trained = batch.iteration - self._reached
         size = np.clip(trained * self._aim / batch.seconds, 1, min(32 * trained, 2**30))
         (self._sizes[self._group],) = agree(int(size))
@@ -87,16 +91,16 @@ class Evaluator(Hook):
     def __init__(self, count: int) -> None:
         self._count = count
 
-    def on_start(self, batch: RunBatch) -> None:
+    def on_start(self, batch: Batch) -> None:
         self._checked = _last_evaluated(batch)
         self.after_chunk(batch)  # A run may have stopped just before an evaluation.
 
-    def next_due(self, batch: RunBatch) -> int:
+    def next_due(self, batch: Batch) -> int:
         total = batch.budget.iterations
         intervals = min(self._count, total) or 1
         return -(-(self._checked * intervals // total + 1) * total // intervals)
 
-    def after_chunk(self, batch: RunBatch) -> None:
+    def after_chunk(self, batch: Batch) -> None:
         if self._count and self.next_due(batch) <= batch.iteration:
             at_the_end = batch.iteration == batch.budget.iterations
             scores = batch.evaluate(loop.FINAL if at_the_end else loop.DURING_TRAINING)
@@ -104,7 +108,7 @@ class Evaluator(Hook):
         self._checked = batch.iteration
 
 
-def final_scores(batch: RunBatch) -> Arrays:
+def final_scores(batch: Batch) -> Arrays:
     """The scores of the last policies, and of the best on episodes that did not choose them."""
     if not batch.experiment.eval_episodes:
         return {}
@@ -119,11 +123,11 @@ def final_scores(batch: RunBatch) -> Arrays:
     return {prefix + name: x for prefix, scores in found.items() for name, x in scores.items()}
 
 
-def _last_evaluated(batch: RunBatch) -> int:
+def _last_evaluated(batch: Batch) -> int:
     return int(batch.evaluations.get(keys.EVALUATED_AT, [[0]])[0][-1])
 
 
-def _history(batch: RunBatch, scores: Arrays) -> Arrays:
+def _history(batch: Batch, scores: Arrays) -> Arrays:
     """The scores so far, with these as the last column. A resume may replace one."""
     held, now = batch.evaluations, np.full(len(batch.runs), batch.iteration, np.int32)
     columns = {keys.EVALUATED_AT: now} | {keys.SCORES + name: x for name, x in scores.items()}
@@ -134,7 +138,7 @@ def _history(batch: RunBatch, scores: Arrays) -> Arrays:
     }
 
 
-def _best(batch: RunBatch, scores: Arrays) -> Arrays:
+def _best(batch: Batch, scores: Arrays) -> Arrays:
     """Each run's best policy, now that the latest has these scores. The latest wins a tie."""
     held, count = batch.evaluations, len(batch.runs)
     score = np.where(np.isfinite(scores[RETURN]), scores[RETURN], -np.inf)
@@ -168,7 +172,7 @@ class _Reporter(Hook):
 
 
 class ProgressBar(_Reporter):
-    """Shows the devices, the steps of all runs, and the median of the latest returns."""
+    """Shows the devices, the steps of all runs, the median of the latest returns, and samples."""
 
     def __init__(self, experiment: Experiment, shown: bool) -> None:
         super().__init__(experiment)
@@ -178,11 +182,12 @@ class ProgressBar(_Reporter):
             print(f"{what}: {runs}, using {describe_devices()}", file=sys.stderr)
         total = sum(self._steps(x, experiment.budget(x[0]).iterations) for x in experiment.groups)
         self.bar = tqdm(total=total, unit="step", unit_scale=True, disable=not shown)
+        self._next_sample = 0.0 if shown else math.inf
 
     def on_compile(self) -> None:
         self.bar.set_postfix_str("compiling")
 
-    def after_chunk(self, batch: RunBatch) -> None:
+    def after_chunk(self, batch: Batch) -> None:
         log, text = batch.log, ""
         if RETURN in log.names:
             mean, count = (x[..., log.names.index(RETURN)] for x in (log.mean, log.count))
@@ -190,6 +195,9 @@ class ProgressBar(_Reporter):
                 text = f"return {np.median(mean[count[:, row] > 0, row]):.4g}"
         self.bar.set_postfix_str(text, refresh=False)
         self._move_to(batch.runs, batch.iteration)
+        if batch.samples and time.perf_counter() >= self._next_sample:
+            self._next_sample = time.perf_counter() + _SECONDS_BETWEEN_SAMPLES
+            self.bar.write("\n\n".join(map(in_brief, batch.samples)), sys.stderr)
 
     def _move_to(self, runs: Sequence[int], iteration: int) -> int:
         before = super()._move_to(runs, iteration)
@@ -206,14 +214,14 @@ class UserCallback(_Reporter):
     def __init__(self, experiment: Experiment, callback: Callable[[Any], None], stop: Stop) -> None:
         super().__init__(experiment)
         self._callback, self._stop, self._failed = callback, stop, False
-        self._pending: list[tuple[RunBatch, Snapshot, dict[str, Any]]] = []
+        self._pending: list[tuple[Batch, Snapshot, dict[str, Any]]] = []
 
-    def after_chunk(self, batch: RunBatch) -> None:
-        arrays, policies = keys.log_arrays(batch.log) | batch.evaluations, batch.policy_arrays()
+    def after_chunk(self, batch: Batch) -> None:
+        arrays = keys.log_arrays(batch.log) | batch.evaluations
         # After an evaluation the callback may want to stop, so then training waits for it.
-        later = Hardware.current().works_ahead and _last_evaluated(batch) < batch.iteration
-        if later:  # The next chunk overwrites the policies.
-            policies = jax.device_put(policies, may_alias=False)
+        later = batch.works_ahead and _last_evaluated(batch) < batch.iteration
+        # The next chunk overwrites the policies.
+        policies = jax.device_put(batch.policy_arrays(), may_alias=False) if later else {}
         now = Snapshot(self._experiment, batch.runs, batch.iteration, arrays)
         self._pending.append((batch, now, policies))
         if not later:
@@ -229,13 +237,13 @@ class UserCallback(_Reporter):
                 self._call(batch, now, policies, slice(before // window, end), before)
 
     def _call(
-        self, batch: RunBatch, now: Snapshot, policies: dict[str, Any], rows: slice, before: int
+        self, batch: Batch, now: Snapshot, policies: dict[str, Any], rows: slice, before: int
     ) -> None:
         from jaxrl_course.experiment.callbacks import Progress  # It imports pandas.
 
         @functools.cache
         def result() -> Result:
-            arrays = now.arrays | to_host(policies, len(now.runs))
+            arrays = now.arrays | to_host(policies or batch.policy_arrays(), len(now.runs))
             return Result(self._experiment, [dataclasses.replace(now, arrays=arrays)], "", 0.0, 0.0)
 
         def policy(run: int, best: bool) -> Policy:
@@ -290,7 +298,7 @@ class Checkpointer(Hook):
     def on_load(self, saved: Snapshot) -> None:
         self._keep(saved)
 
-    def after_chunk(self, batch: RunBatch) -> None:
+    def after_chunk(self, batch: Batch) -> None:
         if not self._folder:
             return
         # The interval begins when the last checkpoint is whole. With none, every chunk gets one.
@@ -303,7 +311,7 @@ class Checkpointer(Hook):
             self._keep(snapshot := batch.snapshot(with_replay=True, training_goes_on=True))
             self._writing = self._writer.submit(self._save, self._folder, batch.number, snapshot)
 
-    def on_end(self, batch: RunBatch, last: Snapshot) -> None:
+    def on_end(self, batch: Batch, last: Snapshot) -> None:
         self._keep(last)
         if self._folder:
             self.wait()

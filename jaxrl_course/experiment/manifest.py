@@ -18,7 +18,13 @@ from jaxrl_course.core.types import Arrays
 from jaxrl_course.experiment.snapshot import Snapshot, named
 from jaxrl_course.experiment.spec import Earlier, Experiment, Outline, Start
 from jaxrl_course.storage import checkpoint, migrations
-from jaxrl_course.storage.describe import NotStored, describe, differences, rebuild
+from jaxrl_course.storage.describe import (
+    NotStored,
+    describe,
+    differences,
+    functions_not_passed_in,
+    rebuild,
+)
 from jaxrl_course.storage.fingerprint import without_code
 from jaxrl_course.storage.folder import IDENTITY, INPUTS, MANIFEST, Folder
 from jaxrl_course.storage.provenance import distribution_of
@@ -49,6 +55,7 @@ def stored_experiment(
     if (start or '"array"' in json.dumps(manifest)) and (folder.path / INPUTS).exists():
         arrays = npz.read(folder.path / INPUTS, "the inputs of a run")
     try:
+        objects += functions_not_passed_in(manifest["task"]) if given["task"] is None else []
         found = Experiment.of(*(rebuild(manifest[name], arrays, objects) for name in IDENTITY))
         found = dataclasses.replace(found, start=_stored_start(start, arrays) if start else None)
         agent, task, _ = migrations.as_begun(manifest, found.agent, found.task)

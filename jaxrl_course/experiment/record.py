@@ -15,13 +15,16 @@ from jaxrl_course.backends import lapack
 from jaxrl_course.catalog import registry
 from jaxrl_course.compiled import loop
 from jaxrl_course.core.errors import InputError
-from jaxrl_course.core.limits import EPISODE_STEPS
+from jaxrl_course.core.limits import EPISODE_STEPS, EPISODES, within
+from jaxrl_course.core.settings import SEED, checked
 from jaxrl_course.core.trees import merge_axes, take
 from jaxrl_course.core.types import FROM_POLICY, Key, Transition, Tree
 from jaxrl_course.data.dataset import Dataset
 from jaxrl_course.envs.task import Task, reset_task, step_task
 from jaxrl_course.envs.vec_env import vec_env
 from jaxrl_course.experiment.evaluate import checked_play
+from jaxrl_course.language import evaluation
+from jaxrl_course.language.model import LanguageModel
 from jaxrl_course.policies.policy import Policy
 from jaxrl_course.rollout.envs import Envs, start_envs
 from jaxrl_course.rollout.episodes import (
@@ -84,7 +87,7 @@ def _play(task: Task, policy: Policy, keys: tuple[Key, Key], explore: bool) -> D
 
 
 def record(
-    policy: Policy,
+    policy: Policy | LanguageModel,
     task: Any,
     episodes: int = 128,
     seed: int = 0,
@@ -96,7 +99,8 @@ def record(
 ) -> Dataset:
     """Log a policy's episodes, with all that is needed to learn from them or to replay them.
 
-    An episode that meets a NaN is kept up to that step, and its stop reason is "failed".
+    An episode that meets a NaN is kept up to that step, and its stop reason is "failed". For a
+    language model a step is a token, and the messages are in the dataset's `transcripts`.
 
     Args:
         policy: A `Policy`, such as `result.policy()` returns.
@@ -111,24 +115,26 @@ def record(
     Returns:
         A `Dataset`.
     """
+    if isinstance(policy, LanguageModel):
+        if epsilon is not None:
+            raise InputError("epsilon is not for a language model, which samples its own tokens.")
+        episodes, seed = within("episodes", episodes, EPISODES), checked("seed", seed, "int", SEED)
+        played, source = evaluation.transcripts(policy, task, episodes, seed, bool(deterministic))
+        source["policy_version"] = policy_version or evaluation.version(policy)
+        return _with_source(played, task, seed, reward_version, source)
     policy, task, episodes, key = checked_play(policy, task, episodes, seed)
     if task._agent_axis:
         raise InputError(f"A dataset holds one agent's steps, but {task.name} has several agents.")
     if epsilon is not None:
         policy = policy._with_epsilon(epsilon)
-    described, width = describe(task, {}), min(episodes, vec_env(task).envs_to_play())
+    width = min(episodes, vec_env(task).envs_to_play())
     keys = recorded_keys(key, episodes + -episodes % width)
     batches = (take(keys, slice(start, start + width)) for start in range(0, episodes, width))
     parts = vec_env(loop.task_of_run(task, key)).call(
         lambda task: [_play(task, policy, batch, not deterministic) for batch in batches]
     )
     played = Dataset.concatenate(parts)._only(np.arange(len(keys[0])) < episodes)
-    maker = distribution_of(task) or ("gymnax" if "gymnax" in described else "jaxrl-course")
     source = {
-        "episodes": episodes,
-        "task": described,
-        "task_version": versions(maker)[maker],
-        "seed": int(seed),
         "policy_version": policy_version
         or _digest([np.asarray(x).tolist() for x in jax.tree.leaves(policy.network)]),
         "sampling": {
@@ -136,6 +142,21 @@ def record(
             "head": "EpsilonGreedy" if epsilon is not None else type(policy.head).__name__,
             **describe(policy.head, {})["settings"],
         },
+    }
+    return _with_source(played, task, seed, reward_version, source)
+
+
+def _with_source(
+    played: Dataset, task: Task, seed: int, reward_version: str | None, of_policy: dict[str, Any]
+) -> Dataset:
+    described = describe(task, {})
+    maker = distribution_of(task) or ("gymnax" if "gymnax" in described else "jaxrl-course")
+    source = {
+        "episodes": len(played.length),
+        "task": described,
+        "task_version": versions(maker)[maker],
+        "seed": int(seed),
+        **of_policy,
         "reward_version": reward_version or _digest(described),
         "jax_version": jax.__version__,
     }
@@ -172,6 +193,8 @@ def replay_records(dataset: Dataset, task: Any = None) -> Dataset:
     """
     if not dataset.sources or any("seed" not in source for source in dataset.sources):
         raise InputError("Only episodes made by rl.record can be replayed: these have no seed.")
+    if dataset.transcripts:
+        raise InputError("Conversations cannot be replayed. Score the dataset's `transcripts`.")
     first, parts, places = 0, [], []
     for source in dataset.sources:
         key, count = loop.key_of_seed(np.uint32(source["seed"])), source["episodes"]

@@ -18,9 +18,10 @@ from jaxrl_course.envs.host.task import UTILIZATION
 from jaxrl_course.envs.task import Task
 from jaxrl_course.envs.vec_env import vec_env
 from jaxrl_course.experiment import diagnosis
-from jaxrl_course.experiment.evaluate import checked_episodes, checked_play
+from jaxrl_course.experiment.evaluate import checked_episodes, checked_play, evaluate
 from jaxrl_course.experiment.snapshot import BEST, EVALUATION, LOG_MEAN, Snapshot
 from jaxrl_course.experiment.spec import Experiment
+from jaxrl_course.language import chat
 from jaxrl_course.policies.policy import Policy
 from jaxrl_course.rollout.envs import RETURN
 
@@ -90,8 +91,9 @@ class Result:
             table["best_step"] = pd.array(self._gather(Snapshot.best_step), dtype="Int64")
             best = BEST + EVALUATION + RETURN
             table["best_return"] = self._gather(lambda snapshot: snapshot.arrays.get(best, np.nan))
-        if any(LOG_MEAN + UTILIZATION in snapshot.arrays for snapshot in self._snapshots):
-            table[UTILIZATION] = self._gather(lambda snapshot: snapshot.overall(UTILIZATION))
+        name = chat.UTILIZATION if isinstance(self._experiment.task, chat.Chat) else UTILIZATION
+        if any(LOG_MEAN + name in snapshot.arrays for snapshot in self._snapshots):
+            table[name] = self._gather(lambda snapshot: snapshot.overall(name))
         table["diverged"] = self.diverged
         table["diverged_at_step"] = pd.array(self._diverged_at, dtype="Int64")
         return table
@@ -161,7 +163,7 @@ class Result:
         return diagnosis.diagnose(self._experiment, self._snapshots)
 
     def policy(self, run: int = 0, *, best: bool = False) -> Policy:
-        """Return the `Policy` that one run ended with.
+        """Return the `Policy` that one run ended with, or its `LanguageModel`.
 
         Args:
             run: The run's number, as in `runs`.
@@ -197,19 +199,10 @@ class Result:
         """
         import pandas as pd
 
-        episodes, experiment, rows = (
-            checked_episodes(episodes, self._experiment.task),
-            self._experiment,
-            [],
-        )
+        experiment, rows = self._experiment, []
         runs = sorted(run for snapshot in self._snapshots for run in snapshot.runs)
         for run in runs:
-            (agent, task), (snapshot, position) = experiment.variant(run), self._find(run)
-            if settings:
-                task = checked_play(self.policy(run), task.replace(**settings), episodes, 0)[1]
-            given = self._key(run), snapshot.acting_state(position), loop.FINAL, episodes
-            means = vec_env(task).call(lambda task: _evaluate(agent, task, *given))  # noqa: B023
-            means, lost = vec_env(task).tidied(jax.device_get(means)), self.diverged[run]
+            means, lost = self._evaluated(run, episodes, settings), self.diverged[run]
             rows.append(
                 {experiment.column(k): np.nan if lost else float(x) for k, x in means.items()}
             )
@@ -247,6 +240,18 @@ class Result:
 
     def _repr_html_(self) -> str:
         return as_html(self._title(), self.summary())
+
+    def _evaluated(self, run: int, episodes: int, settings: dict[str, Any]) -> dict[str, Any]:
+        (agent, task), (snapshot, position) = self._experiment.variant(run), self._find(run)
+        if isinstance(task, chat.LanguageTask):
+            seed = self._experiment.seed(run)
+            return dict(evaluate(self.policy(run), task.replace(**settings), episodes, seed).mean())
+        episodes = checked_episodes(episodes, self._experiment.task)
+        if settings:
+            task = checked_play(self.policy(run), task.replace(**settings), episodes, 0)[1]
+        given = self._key(run), snapshot.acting_state(position), loop.FINAL, episodes
+        means = vec_env(task).call(lambda task: _evaluate(agent, task, *given))
+        return vec_env(task).tidied(jax.device_get(means))
 
     def _title(self) -> str:
         agent, task = type(self._experiment.agent).__name__, self._experiment.task.name

@@ -23,6 +23,9 @@ from jaxrl_course.experiment.result import Result
 from jaxrl_course.experiment.spec import Experiment
 from jaxrl_course.experiment.trainer import Trainer
 from jaxrl_course.experiment.warm_start import starting_from
+from jaxrl_course.language.exchange import read_adapter
+from jaxrl_course.language.model import LanguageModel
+from jaxrl_course.language.pretrained import ADAPTER_CONFIG
 from jaxrl_course.policies.base import typed_key
 from jaxrl_course.policies.policy import Policy
 from jaxrl_course.storage.folder import Folder
@@ -69,7 +72,7 @@ def train(
 
 def run(
     agent: Agent | str,
-    task: Any,
+    task: Any = None,
     steps: int | None = None,
     seeds: int | Iterable[int] = 1,
     *,
@@ -88,8 +91,9 @@ def run(
 
     Args:
         agent: An agent, or the name of a preset.
-        task: Anything that `make` takes.
+        task: Anything that `make` takes. Only a language model's SFT and DPO need none.
         steps: Environment steps for each run, rounded up to whole iterations. A preset has its own.
+            For a language model, they count conversations.
         seeds: A count, which means 0 to count - 1, or the seeds themselves.
         sweep: Lists of values by setting of the agent or task. Every combination is trained.
             Or a list of dictionaries of settings, and just those are trained.
@@ -127,12 +131,14 @@ def run(
     return Trainer(experiment, folder, **options).train()
 
 
-def _read_start(path: Directory, experiment: Experiment) -> Result | Policy:
+def _read_start(path: Directory, experiment: Experiment) -> Result | Policy | LanguageModel:
     """The experiment's own code stands in for what a folder or a file does not store."""
     network = getattr(experiment.agent, "network", None)
     network = None if isinstance(network, str) else network  # A name is no code.
     if not local_path(path).is_dir():
         return Policy.load(path, network=network)
+    if (local_path(path) / ADAPTER_CONFIG).exists():
+        return LanguageModel(*read_adapter(local_path(path)))
     own, manifest = {}, Folder(path).read()
     for name in ("agent", "task"):
         given, stored = getattr(experiment, name), manifest[name].get("settings", {})

@@ -223,7 +223,7 @@ class Snapshot:
         stored = checkpoint.under(name, self.named("state."))
         own = {path: x[position] for path, x in stored.items()}
         restored = checkpoint.unflatten(own, {name: getattr(self._template, name)}, "lanes")[name]
-        return jax.device_put(restored)
+        return restored if self.experiment.agent._holds_weights else jax.device_put(restored)
 
     @functools.cached_property
     def _template(self) -> Tree:

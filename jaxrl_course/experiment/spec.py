@@ -20,14 +20,15 @@ from jaxrl_course.compiled.loop import Budget
 from jaxrl_course.compiled.program import Program, program_for
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.limits import EPISODES, POINTS, RUNS, SETTINGS, listed, within
-from jaxrl_course.core.settings import NON_NEGATIVE, POSITIVE, Rule, checked, unknown
+from jaxrl_course.core.settings import NON_NEGATIVE, POSITIVE, SEED, checked, unknown
 from jaxrl_course.core.types import Arrays
 from jaxrl_course.envs.task import Task
+from jaxrl_course.language.agent import LanguageAgent
+from jaxrl_course.language.chat import NoTask
 from jaxrl_course.presets.lookup import preset, preset_steps
 
 Point = dict[str, Any]  # a value for each of some settings
 Sweep = dict[str, list[Any]] | list[Point]  # a grid, or the points themselves
-SEED = Rule(lambda seed: 0 <= seed < 2**32, "between 0 and 2**32 - 1")
 # Columns of our own in the tables of runs, which hold metrics too; and in summaries and trials.
 _OF_RUNS = {"run", "seed", "step", "steps", "best_step", "best_return"}
 _OF_RUNS |= {"diverged", "diverged_at_step"}
@@ -93,7 +94,12 @@ class Experiment:
         evaluations: Any = 0,
     ) -> "Experiment":
         """An experiment from arguments as a user gives them."""
-        task = registry.make(task)
+        task = (
+            NoTask() if task is None and isinstance(agent, LanguageAgent) else registry.make(task)
+        )
+        eval_episodes = 0 if isinstance(task, NoTask) else eval_episodes
+        if isinstance(task, NoTask) and evaluations:
+            raise InputError("evaluations needs a task to evaluate on.")
         if isinstance(agent, str):
             steps = preset_steps(agent, task) if steps is None else steps
             agent = preset(agent, task)

@@ -18,7 +18,7 @@ from jaxrl_course.core.errors import InputError, SimulatorError, SimulatorHang
 from jaxrl_course.core.settings import NON_NEGATIVE, POSITIVE, checked
 from jaxrl_course.core.stopping import Stop
 from jaxrl_course.experiment import manifest
-from jaxrl_course.experiment.batch import RunBatch
+from jaxrl_course.experiment.batch import Batch
 from jaxrl_course.experiment.batch_plan import BatchPlan
 from jaxrl_course.experiment.checks import check_result
 from jaxrl_course.experiment.hooks import (
@@ -42,7 +42,7 @@ _WHERE_THE_RESULT_IS = (
 
 
 def train_batch(
-    batch: RunBatch,
+    batch: Batch,
     saved: Snapshot | None,
     until: int,
     hooks: Sequence[Hook],
@@ -196,12 +196,11 @@ class Trainer:
                 raise memory.OutOfMemory(size)
             for hook in hooks:
                 hook.on_compile()
-            began, program = time.perf_counter(), experiment.program(runs[0], size)
+            began = time.perf_counter()
+            batch = self._plan.batch_class.prepared(experiment, number, runs, size, self._memory)
             self._seconds["compile_seconds"] += time.perf_counter() - began
             if agree(stop.requested)[0]:
                 return False
-            fits_twice = self._memory.check(agent, program, size, bool(experiment.evaluations))
-            batch = self._plan.batch_class(experiment, number, runs, program, fits_twice)
             until = math.ceil(fraction * batch.budget.iterations)
             with stop.holding_ctrl_c(), batch:
                 keep_replay = bool(self._folder) or fraction < 1

@@ -16,6 +16,8 @@ from jaxrl_course.envs.spaces import Indices
 from jaxrl_course.envs.task import Task
 from jaxrl_course.experiment.result import Result
 from jaxrl_course.experiment.spec import Experiment, Outline, Start
+from jaxrl_course.language.agent import LanguageAgent
+from jaxrl_course.language.model import LanguageModel
 from jaxrl_course.networks.modules import Torso
 from jaxrl_course.networks.network import Neural
 from jaxrl_course.policies.base import inner_network
@@ -31,6 +33,9 @@ def starting_from(experiment: Experiment, given: Any, path: Any = None) -> Exper
     settings = len(experiment.variants)
     if isinstance(given, Result):
         start = _from_result(given, settings)
+    elif isinstance(given, LanguageModel):
+        arrays = _stacked([flatten({"state": State(dict(given._params))})])
+        start = Start({"kind": "policy"}, Outline(given._form(), {}), 1, arrays)
     else:
         listed = isinstance(given, Sequence) and not isinstance(given, State)
         start = _from_list(given if listed else [given], experiment)
@@ -171,6 +176,8 @@ def _misfit(agent: Agent, task: Task, name: str, found: Any, needed: Any) -> Inp
 
 def _outline(agent: Agent, task: Task) -> Outline:
     """Its paths lead into the state. An array that `policy` computes from others has none."""
+    if isinstance(agent, LanguageAgent):
+        return Outline(agent.policy(task, loop.state_shapes(agent, task))._form(), {})
     found = []
 
     def trace(state: State) -> None:

@@ -1,5 +1,6 @@
 """Pieces of losses and updates, each named after its equation."""
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
@@ -17,6 +18,11 @@ def clipped_objective(
 def approximate_kl(log_ratio: Float[Array, "*batch"]) -> Float[Array, "*batch"]:
     """A sample estimate of KL(old || new) that is never negative."""
     return jnp.exp(log_ratio) - 1 - log_ratio
+
+
+def preference_loss(margin: Float[Array, "*batch"]) -> Float[Array, "*batch"]:
+    """Bradley and Terry's, where `margin` is the chosen reply's reward less the rejected one's."""
+    return -jax.nn.log_sigmoid(margin)
 
 
 def masked_mean(x: Float[Array, "*batch"], mask: Bool[Array, "*batch"]) -> Float[Array, ""]:

@@ -122,11 +122,16 @@ def retrace(
     return q + discounted_sum(error, jnp.where(done, 0.0, discount * trace))
 
 
-def standardize(x: Float[Array, "*batch"], axis: int | None = None) -> Float[Array, "*batch"]:
+def standardize(
+    x: Float[Array, "*batch"], axis: int | None = None, ddof: int = 0, epsilon: float = 1e-8
+) -> Float[Array, "*batch"]:
     """Zero mean and unit variance. Equal values give exact zeros, not magnified rounding."""
     x = x - x.max(axis, keepdims=True)
     x = x - x.mean(axis, keepdims=True)
-    return x / (jnp.sqrt(jnp.mean(x**2, axis, keepdims=True)) + 1e-8)
+    variance = jnp.mean(x**2, axis, keepdims=True)
+    if ddof:
+        variance *= (count := x.size // variance.size) / (count - ddof)
+    return x / (jnp.sqrt(variance) + epsilon)
 
 
 def explained_variance(value: Float[Array, "*batch"], target: Float[Array, "*batch"]) -> Array:

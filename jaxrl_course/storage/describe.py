@@ -13,15 +13,30 @@ from jaxrl_course.agents.neural import NeuralAgent
 from jaxrl_course.agents.optimizers import NotPassedIn, Optimizer, optax_optimizers
 from jaxrl_course.catalog import libraries, registry
 from jaxrl_course.core import descriptions
-from jaxrl_course.core.descriptions import LAYERS, LIBRARY, LIMITED, USER_CLASS, USER_OPTIMIZER
+from jaxrl_course.core.descriptions import (
+    LANGUAGE_MODEL,
+    LAYERS,
+    LIBRARY,
+    LIMITED,
+    ROWS,
+    USER_CLASS,
+    USER_OPTIMIZER,
+)
 from jaxrl_course.core.errors import InputError
+from jaxrl_course.core.limits import from_json
 from jaxrl_course.core.settings import unknown
 from jaxrl_course.core.types import Arrays
 from jaxrl_course.envs.adapters import gymnax_step, gymnax_task
 from jaxrl_course.envs.adapters.gymnasium_task import GymnasiumTask
 from jaxrl_course.envs.adapters.library import LIMIT, MENAGERIE, LibraryTask, outside_in
+from jaxrl_course.language.chat import Chat, FunctionNotPassedIn
+from jaxrl_course.language.model import LanguageModel
+from jaxrl_course.language.pretrained import Pretrained
+from jaxrl_course.language.rows import Rows
 from jaxrl_course.storage import migrations
 from jaxrl_course.storage.fingerprint import fingerprint, is_installed, layer_of, optax_layers
+
+_WHERE_A_MODEL_IS = ("source", "revision", "dtype")
 
 
 class NotStored(Exception):
@@ -35,6 +50,12 @@ def describe(value: Any, arrays: Arrays) -> Any:
     """
     if isinstance(value, Optimizer):
         return _describe_optimizer(value)
+    if isinstance(value, LanguageModel):
+        return _describe_model(value._base, arrays)
+    if isinstance(value, Rows):
+        return {ROWS: describe(np.frombuffer(value.as_json, np.uint8), arrays)}
+    if isinstance(value, FunctionNotPassedIn):
+        return value.description
     if isinstance(value, LibraryTask):
         return _describe_library_task(value, arrays)
     if isinstance(value, gymnax_task.GymnaxTask):
@@ -50,10 +71,25 @@ def describe(value: Any, arrays: Arrays) -> Any:
     value = descriptions.as_given(value)
     if isinstance(value, NeuralAgent) and data["settings"].get("optimizer") is not None:
         data["settings"]["optimizer"] = _describe_optimizer(Optimizer.of(value))
-    if registry.class_named(data[USER_CLASS]) is type(value):
-        data = {"class": data[USER_CLASS], "settings": data["settings"]}
+    if name := registry.stored_name(type(value)):
+        data = {"class": name, "settings": data["settings"]}
     has_fields = data["settings"] and dataclasses.is_dataclass(type(value))  # They are stored.
     return data | fingerprint(type(value) if has_fields else value)
+
+
+def _describe_model(model: Pretrained, arrays: Arrays) -> dict[str, Any]:
+    """It is known by its hash, so it may move to another folder, or be run in another precision."""
+    where = {name: getattr(model, name) for name in _WHERE_A_MODEL_IS}
+    settings = {"template_options": describe(model.template_options, arrays)}
+    return {LANGUAGE_MODEL: model.sha256, **where, "settings": settings}
+
+
+def functions_not_passed_in(task: Any) -> list[FunctionNotPassedIn]:
+    """Stand-ins for a stored Chat's own reward and tools, so that its policies can be read."""
+    if task.get("class") != registry.stored_name(Chat):
+        return []
+    stored = [task["settings"]["reward"], *task["settings"]["tools"]]
+    return [FunctionNotPassedIn(x[USER_CLASS], x) for x in stored if isinstance(x, dict)]
 
 
 def _describe_optimizer(optimizer: Optimizer) -> Any:
@@ -115,6 +151,11 @@ def rebuild(data: Any, arrays: Mapping[str, np.ndarray], given: list[Any]) -> An
             return candidate.given if isinstance(candidate, Optimizer) else candidate
     if USER_OPTIMIZER in data:
         return NotPassedIn(data)
+    if LANGUAGE_MODEL in data:
+        where = {name: data[name] for name in _WHERE_A_MODEL_IS} | each(data["settings"])
+        return LanguageModel(Pretrained(**where, expected=data[LANGUAGE_MODEL]))
+    if ROWS in data:
+        return Rows(from_json(rebuild(data[ROWS], arrays, []).tobytes()))
     if "optax" in data:
         if data["optax"] not in optax_optimizers():
             raise unknown("optimizer", data["optax"], optax_optimizers())

@@ -15,6 +15,7 @@ from jaxrl_course.core.settings import POSITIVE, setting
 from jaxrl_course.core.types import REFERENCE_LOGITS, Key, Metrics, Tree
 from jaxrl_course.envs.task import Task
 from jaxrl_course.envs.tokens import Sequences, Tokens
+from jaxrl_course.ops import losses
 from jaxrl_course.ops.distributions import Categorical
 from jaxrl_course.policies.policy import Policy
 
@@ -79,7 +80,7 @@ class DPO(NeuralAgent):
         def loss(params: Tree) -> tuple[Array, Metrics]:
             policy = self.policy(task, State(params))
             reward = self.kl_coef * (log_probability(task, policy, pair) - reference)
-            total = -jax.nn.log_sigmoid(reward[0] - reward[1]).mean()
+            total = losses.preference_loss(reward[0] - reward[1]).mean()
             return total, {"policy_loss": total, "accuracy": (reward[0] > reward[1]).mean()}
 
         params, moments, metrics = self.descend(loss, state.params, state.optimizer, clock)

@@ -4,6 +4,7 @@ import csv
 import dataclasses
 import io
 import itertools
+import json
 import lzma
 import os
 import re
@@ -185,10 +186,37 @@ def _read_workbook(path: Path, score: Score, sheet: str | None) -> Sheet | None:
     return Sheet(f"{path}, sheet {names[0]}", cells)
 
 
+def read_json_rows(path: str | os.PathLike[str]) -> list[Any]:
+    """The values in a file of JSON lines, or in one JSON list."""
+    if not (path := local_path(path)).is_file():
+        raise InputError(f"There is no file {path}.")
+    try:
+        return _json_rows(path)
+    except InputError:
+        raise
+    except _DAMAGE as error:
+        raise InputError(f"{path} cannot be read as JSON: {str(error).rstrip('.')}.") from error
+
+
+def _json_rows(path: Path) -> list[Any]:
+    text = _text(path, "json")
+    lines = [(number, x) for number, x in enumerate(text.split("\n"), 1) if x.strip()]
+    # Lines may be lists too. Then the first is whole, and others follow it.
+    if text.lstrip().startswith("[") and not (
+        lines[1:] and lines[1][1].lstrip().startswith("[") and lines[0][1].rstrip().endswith("]")
+    ):
+        return from_json(text)
+    rows = []
+    for number, line in lines:
+        try:
+            rows.append(from_json(line))
+        except json.JSONDecodeError as error:
+            raise ValueError(f"line {number:,}, column {error.colno}: {error.msg}") from error
+    return rows
+
+
 def _read_json(path: Path) -> Sheet:
-    text = _text(path, "json").strip()
-    lines = filter(str.strip, text.split("\n"))
-    records = from_json(text) if text.startswith("[") else list(map(from_json, lines))
+    records = _json_rows(path)
     if not all(isinstance(record, dict) for record in records):
         raise InputError(f"{path} must hold a JSON object for each row.")
     return _flattened(path, pd.DataFrame(records))
