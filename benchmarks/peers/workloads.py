@@ -207,12 +207,13 @@ SUMS: dict[str, Any] = {
 
 
 def sum_rows() -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
-    """Rows to train on, and unseen ones."""
-    pairs = [(a, b) for a in range(20) for b in range(a, 20)]
-    random.Random(0).shuffle(pairs)
+    """Sums of two-digit numbers to train on, and unseen ones. None is another turned round."""
+    pairs = [(a, b) for a in range(10, 100) for b in range(a, 100)]
+    order = random.Random(0)
+    pairs = [order.sample(pair, 2) for pair in order.sample(pairs, len(pairs))]
     ask = "What is {} + {}? Answer with the number only.".format
     rows = [{"prompt": ask(a, b), "answer": a + b} for a, b in pairs]
-    return rows[64:], rows[:64]
+    return rows[256:], rows[:256]
 
 
 def sum_reward(messages: list[dict[str, Any]], row: dict[str, Any]) -> float:

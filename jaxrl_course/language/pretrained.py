@@ -42,8 +42,12 @@ def find(source: str, revision: str | None, names: Sequence[str]) -> Path:
     if Path(source).is_dir():
         return Path(source)
     hub = library("huggingface_hub")
+    from huggingface_hub.utils.tqdm import disable_progress_bars
+
     try:
-        return Path(hub.snapshot_download(source, revision=revision, allow_patterns=list(names)))
+        is_large = any(name.endswith(".safetensors") for name in names)
+        with contextlib.nullcontext() if is_large else disable_progress_bars():
+            return Path(hub.snapshot_download(source, revision=revision, allow_patterns=[*names]))
     except Exception as error:  # They come from the hub's client, its HTTP library and the disk.
         raise InputError(
             f"{source} is no folder here, and did not download from Hugging Face. {one_line(error)}"

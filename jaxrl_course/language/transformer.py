@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jaxtyping import Array, Float, Int
 
@@ -26,7 +25,7 @@ from jaxrl_course.language.architecture import (
 
 MODEL_AXIS = "model"
 MASKED = -1e30  # a score that softmax turns into exactly 0
-_QUERY_BLOCK = 1024  # Longer sequences hold the scores of this many queries at a time.
+_QUERY_BLOCKS = 128, 1024  # the fewest and the most queries whose scores are held at a time
 
 Weights = dict[str, Array]
 Queries = Float[Array, "batch time kv_heads group head_width"]
@@ -143,23 +142,34 @@ def causal_attention(ends: Int[Array, "batch time"]) -> Attention:
 
     Ends of `time` give the usual causal mask. Others hide padding, or lay out a tree of prefixes.
     """
-    order = np.arange(ends.shape[1])
+    length = ends.shape[1]
+    width = min(max(length // 4, _QUERY_BLOCKS[0]), _QUERY_BLOCKS[1])
 
     def attend(queries: Queries, keys: Keys, values: Keys, _: Array, cache: Tree) -> Tree:
-        def mix(queries: Queries, at: Int[Array, "queries"]) -> Queries:
-            scores = product("bqhgd,bkhd->bhgqk", queries, keys, jnp.float32)
-            seen = (order <= at[:, None]) & (at[:, None] < ends[:, None])
-            scores = jnp.where(seen[:, None, None], scores / math.sqrt(keys.shape[-1]), MASKED)
-            return product("bhgqk,bkhd->bqhgd", jax.nn.softmax(scores).astype(keys.dtype), values)
-
-        if len(order) <= _QUERY_BLOCK:
-            return mix(queries, jnp.asarray(order)), cache
-        blocks = queries.reshape(len(queries), -1, _QUERY_BLOCK, *queries.shape[2:]).swapaxes(0, 1)
-        each = jax.checkpoint(lambda block: mix(*block), prevent_cse=False)
-        mixed = jax.lax.map(each, (blocks, order.reshape(-1, _QUERY_BLOCK)))
-        return mixed.swapaxes(0, 1).reshape(queries.shape), cache
+        """A block of queries at a time, against only the keys up to its end."""
+        blocks = [
+            _mix(queries[:, end - width : end], keys[:, :end], values[:, :end], ends[:, :end])
+            for end in range(width, length + width, width)
+        ]
+        return jnp.concatenate(blocks, 1), cache
 
     return attend
+
+
+@jax.checkpoint  # pyright: ignore[reportPrivateImportUsage]
+def _mix(queries: Queries, keys: Keys, values: Keys, ends: Int[Array, "batch time"]) -> Queries:
+    """Attention for the last queries of a sequence. A backward pass computes its scores again."""
+    batch, time, heads, group, width = queries.shape
+    order = jnp.arange(keys.shape[1])
+    at = order[-time:].repeat(group)[:, None]
+    mask = jnp.where((order <= at) & (at < ends[:, None, None]), 0, MASKED)
+    queries = queries.swapaxes(1, 2).reshape(batch, heads, time * group, width)
+    scores = product("bhqd,bhdk->bhqk", queries, keys.transpose(0, 2, 3, 1), jnp.float32)
+    scores = scores / math.sqrt(width) + mask
+    odds = jnp.exp(scores - jax.lax.stop_gradient(scores.max(-1, keepdims=True)))
+    mixed = product("bhqk,bhdk->bhqd", odds.astype(keys.dtype), values.transpose(0, 2, 3, 1))
+    mixed /= odds.sum(-1, keepdims=True)
+    return mixed.reshape(batch, heads, time, group, width).swapaxes(1, 2)
 
 
 def new_adapter(
