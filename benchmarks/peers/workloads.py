@@ -206,14 +206,21 @@ SUMS: dict[str, Any] = {
 }
 
 
-def sum_rows() -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
-    """Sums of two-digit numbers to train on, and unseen ones. None is another turned round."""
-    pairs = [(a, b) for a in range(10, 100) for b in range(a, 100)]
-    order = random.Random(0)
-    pairs = [order.sample(pair, 2) for pair in order.sample(pairs, len(pairs))]
-    ask = "What is {} + {}? Answer with the number only.".format
-    rows = [{"prompt": ask(a, b), "answer": a + b} for a, b in pairs]
-    return rows[256:], rows[:256]
+BARE_SUM, TERSE_SUM = "What is {} + {}?", "What is {} + {}? Answer with the number only."
+
+
+def sum_rows(question: str = TERSE_SUM) -> tuple[list[dict[str, Any]], ...]:
+    """Sums of numbers under 15 to train on, and others that are unseen either way round."""
+    pairs = [(a, b) for a in range(15) for b in range(a, 15)]
+    random.Random(0).shuffle(pairs)
+    return tuple(
+        [
+            {"prompt": question.format(*numbers), "answer": a + b}
+            for a, b in part
+            for numbers in sorted({(a, b), (b, a)})
+        ]
+        for part in (pairs[40:], pairs[:40])
+    )
 
 
 def sum_reward(messages: list[dict[str, Any]], row: dict[str, Any]) -> float:

@@ -57,6 +57,14 @@ class Record(NamedTuple):
     on_policy: bool  # Its training returns measure the policy that it learns.
     continuous: int  # how many dimensions its actions have
     possible_values: tuple[float, float] | None  # in the units of its critic
+    # For a language model, whether its rows differ in more than their prompts. Otherwise None.
+    answers_differ: bool | None = None
+
+    @property
+    def learned_to_reply(self) -> bool:
+        """A language model's return came half way from its first to the best that was seen."""
+        returns, best = self.curve("episode_return"), self.curve("max_return").max(initial=-np.inf)
+        return bool(len(returns)) and best > returns[0] and late(returns) >= (returns[0] + best) / 2
 
     @property
     def gained_little(self) -> bool:
@@ -92,7 +100,7 @@ def _diverged(run: Record) -> Iterator[Finding]:
         yield Finding(
             "diverged",
             f"Its parameters or returns stopped being finite by step {run.diverged_at:,.0f}.",
-            "Look for a NaN in the task with rl.check_task. "
+            "Look for a NaN in the task with rl.check_task. " * (run.answers_differ is None)
             + run.advice(learning_rate="Lower learning_rate.", max_grad_norm="Set max_grad_norm."),
         )
 
@@ -254,14 +262,53 @@ def _no_better_than_random(run: Record) -> Iterator[Finding]:
         yield Finding("no better than random", evidence, advice)
 
 
+def _truncated_replies(run: Record) -> Iterator[Finding]:
+    if (share := late(run.curve("truncated"))) > 0.5:
+        yield Finding(
+            "truncated replies",
+            f"At the end, {share:.0%} of the conversations were cut short by a limit.",
+            "Raise the task's max_new_tokens, or with tools its max_steps_in_episode. If replies "
+            'should be short, give less reward to a message that has "truncated": True.',
+        )
+
+
+def _collapsed_replies(run: Record) -> Iterator[Finding]:
+    """A policy that has learned its task may be certain, but it does not say one thing to all."""
+    same, entropy = late(run.curve("same_reply")), run.curve("entropy")
+    advice = "Lower learning_rate, or set kl_coef. Check that no trick earns part of the reward."
+    if same >= 0.9 and (run.answers_differ or not run.learned_to_reply):
+        evidence = f"At the end, {same:.0%} of the replies to different prompts were the same."
+        yield Finding("collapse", evidence, advice)
+    elif late(entropy) < 0.02 < entropy[0] / 5 and not run.learned_to_reply:
+        evidence = f"The entropy of a token fell from {entropy[0]:.2g} to {late(entropy):.2g}."
+        yield Finding("collapse", f"{evidence} It stopped exploring before it had learned.", advice)
+
+
+def _groups_without_signal(run: Record) -> Iterator[Finding]:
+    """They are normal once every reply is right."""
+    shares, returns = run.curve("groups_without_signal"), run.curve("episode_return")
+    if len(shares) and (share := shares[len(shares) // 2 :].mean()) >= 0.9:
+        if run.learned_to_reply:
+            return
+        yield Finding(
+            "groups without signal",
+            f"In the second half, {share:.0%} of the groups had equal rewards, and so no gradient. "
+            f"The return ended at {late(returns):.4g}.",
+            "If no reply earns the reward, start from SFT, add easier rows or give partial credit. "
+            "If all do, add harder rows. A larger group_size or temperature gives more variety.",
+        )
+
+
 # Causes come before their effects.
 _RULES: tuple[Callable[[Record], Iterator[Finding]], ...] = (
     *(_no_reward, _impossible_values, _huge_kl, _collapsed_entropy, _saturated_actions),
     *(_useless_critic, _forgot, _no_better_than_random),
 )
+_LANGUAGE_RULES = _truncated_replies, _huge_kl, _collapsed_replies, _groups_without_signal, _forgot
 
 
 def findings(run: Record) -> list[Finding]:
     """Everything that is wrong with a run. After a divergence, its other figures mean nothing."""
-    found = list(_diverged(run)) or [x for rule in _RULES for x in rule(run)]
+    rules = _RULES if run.answers_differ is None else _LANGUAGE_RULES
+    found = list(_diverged(run)) or [x for rule in rules for x in rule(run)]
     return [x._replace(advice=" ".join(x.advice.split())) for x in found]

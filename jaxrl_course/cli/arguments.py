@@ -73,7 +73,8 @@ def check_outputs(args: Arguments) -> None:
     for path in (x for x in vars(args).values() if isinstance(x, Path)):
         folder = local_path(path).resolve().parent
         will_exist = made and (made.is_relative_to(folder) or folder.is_relative_to(made))
-        if path.is_dir() or not (folder.is_dir() or will_exist):
+        is_folder = path.is_dir() and "may_write_a_folder" not in args
+        if is_folder or not (folder.is_dir() or will_exist):
             raise InputError(f"{path} must be a file in a folder that exists.")
 
 

@@ -51,6 +51,13 @@ def register(commands: Any) -> None:
     source("--durations", type=float, nargs="+", metavar="T", help="schedule these, in order")
     source("--file", metavar="FILE", help="or those in a CSV, xlsx, JSON or Parquet file")
     source("--training", action="store_true", help="only train on simulators with uneven steps")
+    source(
+        "--model",
+        nargs="?",
+        const="HuggingFaceTB/SmolLM2-135M-Instruct",
+        metavar="MODEL",
+        help="only sample replies from this language model (default %(const)s)",
+    )
     add("--column", default="duration", help="of that file (default duration)")
     add("--workers", type=int, default=4, metavar="N", help="default 4")
     add(
@@ -61,10 +68,8 @@ def register(commands: Any) -> None:
         metavar="S",
         help="also run real workers, for S seconds",
     )
-    add(
-        "--workloads", nargs="+", default=_WORKLOADS, help="on the device: " + ", ".join(_WORKLOADS)
-    )
-    add("--lanes", help="default 4 32 256 4096; real tasks stop at 256", **counts)
+    add("--workloads", nargs="+", help="on the device: " + ", ".join(_WORKLOADS))
+    add("--lanes", help="default 4 32 256 4096; real tasks stop at 256; a model has 16", **counts)
 
 
 def _report(args: Arguments, report: dict[str, Any], figure: str, more: str = "") -> None:
@@ -108,14 +113,20 @@ def straggler(args: Arguments) -> None:
 
     With durations it schedules them. Without, it times the three collectors on the device,
     real workers on the durations 1 1 2 8, and PPO on simulators whose steps take uneven times.
+    With a language model, it times that model's replies of heavy-tailed length.
     """
-    from jaxrl_course import plotting
+    from jaxrl_course import language, plotting
     from jaxrl_course.analysis import stragglers
-    from jaxrl_course.bench import measure, straggler, uneven
+    from jaxrl_course.bench import generation, measure, straggler, uneven
 
+    if args.plot and (args.training or args.model):
+        flag = "--training" if args.training else "--model"
+        raise InputError(f"{flag} gives a table, and no picture: leave out --plot.")
+    if args.model:
+        sizes = args.workloads or ["log-normal", "pareto"], args.lanes or [16], args.repeats
+        rows = generation.waiting_and_refilling(language.load(args.model), *sizes)
+        return show(args, measure.report(rows), lambda: table(rows))
     if args.training:
-        if args.plot:
-            raise InputError("--training gives a table, and no picture: leave out --plot.")
         rows = uneven.in_training(args.workers)
         return show(args, {"training": rows}, lambda: table(rows))
     given = stragglers.read_durations(args.file, args.column) if args.file else args.durations
@@ -125,7 +136,9 @@ def straggler(args: Arguments) -> None:
     )
     text = table([{"schedule": mode, **row} for mode, row in host.items()])
     if given is None:
-        report = measure.report(straggler.on_device(args.workloads, args.lanes, args.repeats))
+        report = measure.report(
+            straggler.on_device(args.workloads or _WORKLOADS, args.lanes, args.repeats)
+        )
         rows = uneven.in_training(args.workers)
         more = f"\nReal workers, durations 1 1 2 8:\n{text}\n"
         more += f"\nPPO on Gymnasium workers, and their utilization:\n{table(rows)}\n\n"

@@ -22,7 +22,14 @@ def register(commands: Any) -> None:
     parser.add_argument("--out", type=Path, metavar="FILE", help="default DIR/run-N.gif")
     parser = command(commands, "export", export, json=False)
     add_policy(parser, "a run folder, or a policy file")
-    parser.add_argument("--out", type=Path, metavar="FILE", required=True, help=".npz or .onnx")
+    parser.add_argument(
+        "--out",
+        type=Path,
+        metavar="FILE",
+        required=True,
+        help=".npz or .onnx; a folder for an adapter",
+    )
+    parser.set_defaults(may_write_a_folder=True)
     parser = command(commands, "compare", compare)
     parser.add_argument("directories", nargs="+", metavar="DIR")
     add_plot(parser, "learning curves and performance profiles")
@@ -65,15 +72,17 @@ def render(args: Arguments) -> None:
 
 
 def export(args: Arguments) -> None:
-    """Write a trained policy as a policy file or as ONNX."""
+    """Write a trained policy as a policy file or as ONNX, or a language model's as an adapter."""
     kind, from_file = args.out.suffix.lower(), Path(args.directory).expanduser().is_file()
-    if kind not in (".npz", ".onnx"):
-        raise InputError(f"{args.out} must end in .npz or .onnx.")
     if from_file and (args.number or args.best):
         raise InputError(
             f"--run and --best choose in a run folder, and {args.directory} is a file."
         )
     policy = rl.Policy.load(args.directory) if from_file else policy_and_task(args)[0]
+    if isinstance(policy, rl.Policy) != (kind in (".npz", ".onnx")):
+        is_small = isinstance(policy, rl.Policy)
+        needs = "end in .npz or .onnx" if is_small else "be a folder, for a language model"
+        raise InputError(f"{args.out} must {needs}.")
     write = policy.save if kind == ".npz" else policy.export
     write(args.out)
     print(f"Saved {args.out}")

@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from jaxrl_course.cli import bench, doctor, folders, logs, studies, train
+from jaxrl_course.cli import bench, doctor, finetune, folders, logs, studies, train
 from jaxrl_course.cli.arguments import Parser, check_outputs, keep_programs, start_jax
 from jaxrl_course.core.errors import InputError, SimulatorError
 
@@ -18,7 +18,7 @@ from jaxrl_course.core.errors import InputError, SimulatorError
 def _parser() -> argparse.ArgumentParser:
     parser = Parser(prog="jaxrl", description="Reinforcement learning in JAX, over many seeds.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (train, studies, folders, bench, doctor, logs):
+    for module in (train, finetune, studies, folders, bench, doctor, logs):
         module.register(commands)
     return parser
 

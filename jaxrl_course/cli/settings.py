@@ -74,23 +74,32 @@ def add_flags(parser: Parser, arguments: list[str]) -> None:
         return
     start_jax()
     from jaxrl_course.catalog import registry
-    from jaxrl_course.core.pytree import annotation
     from jaxrl_course.presets.lookup import preset
 
     name = next((word for word in words if word in registry.AGENTS), words[0])
-    agent, group = preset(name), parser.add_argument_group(f"settings of {name}")
+    agent = preset(name)
+    add_flags_for(parser, arguments, name, agent.fields(), agent.settings(), "Without a preset")
+
+
+def add_flags_for(
+    parser: Parser, arguments: list[str], name: str, fields: Any, usual: Any, usually: str
+) -> None:
+    """A flag for each of an agent's `fields`. Its help ends with `usually` and its value."""
+    from jaxrl_course.core.pytree import annotation
+
+    group = parser.add_argument_group(f"settings of {name}")
     for word in (
         x for x in arguments if x.startswith("--") and x.partition("=")[0] not in parser.flags
     ):
         theirs = word[2:].partition("=")[0].replace("-", "_")
-        if theirs not in agent.fields() and (advice := advice_for(theirs, agent.fields())):
+        if theirs not in fields and (advice := advice_for(theirs, fields)):
             raise InputError(f"{name} has no setting {theirs}. {advice}")
-    for key, field in agent.fields().items():
+    for key, field in fields.items():
         kind, flag = annotation(field), key.replace("_", "-")
         options: dict[str, Any] = {"dest": _PREFIX + key, "default": argparse.SUPPRESS}
         if "Any" in kind and key != "network":  # That one may be a name.
             continue  # Objects, such as a dataset, can only be given in Python.
-        text = f"{field.metadata.get('help', '')} Without a preset: {getattr(agent, key)}."
+        text = f"{field.metadata.get('help', '')} {usually}: {usual[key]}."
         extra = {"bool": {"nargs": "?", "const": True}, "tuple": {"nargs": "*"}}.get(
             kind.partition("[")[0], {}
         )

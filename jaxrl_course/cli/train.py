@@ -95,13 +95,21 @@ def train(args: Arguments) -> None:
 
 
 def run_experiment(args: Arguments, task: Any, **objects: Any) -> None:
-    first, large = args.first_seed, getattr(args, "accelerator_preset", False)
+    large = getattr(args, "accelerator_preset", False)
     given = settings.agent_settings(args) | objects
     agent = rl.preset(args.agent, task, accelerator=large, **given)
+    steps = (
+        rl.preset_steps(args.agent, task, accelerator=large) if args.steps is None else args.steps
+    )
+    run_and_report(args, agent, task, steps)
+
+
+def run_and_report(args: Arguments, agent: Any, task: Any, steps: Any) -> Any:
+    first = args.first_seed
     result = rl.run(
         agent,
         task,
-        rl.preset_steps(args.agent, task, accelerator=large) if args.steps is None else args.steps,
+        steps,
         range(first, first + args.seeds) if first else args.seeds,
         sweep=settings.sweep(args, agent, task),
         start_from=args.start_from,
@@ -112,6 +120,7 @@ def run_experiment(args: Arguments, task: Any, **objects: Any) -> None:
         **_host_options(args),
     )
     _report(args, result)
+    return result
 
 
 def resume(args: Arguments) -> None:
@@ -141,6 +150,11 @@ def _report(args: Arguments, result: Any) -> None:
         f"Compiled in {result.compile_seconds:.1f} s, trained in {result.train_seconds:.1f} s on "
         f"{result.backend}: {rate * result.steps:,.0f} steps/s, {rate:,.2f} seeds/s."
     )
+    if result.agent()._holds_weights:  # It compiles as it goes.
+        speed = f"Compiled and trained in {seconds:,.0f} s on {result.backend}."
+    if "slot_utilization" in result.runs:
+        data["slot_utilization"] = busy = result.runs["slot_utilization"].mean()
+        speed += f"\nSlot utilization: {busy:.0%} of the slots' steps gave a token."
     if "worker_utilization" in result.runs:
         data["worker_utilization"] = busy = result.runs["worker_utilization"].mean()
         speed += f"\nWorker utilization: {busy:.0%} of each step; the rest was waiting."

@@ -24,6 +24,7 @@ from jaxrl_course.envs.task import Task, actions_of
 from jaxrl_course.envs.vec_env import vec_env
 from jaxrl_course.experiment.snapshot import EVALUATION, LOG_COUNT, LOG_MEAN, Snapshot
 from jaxrl_course.experiment.spec import Experiment
+from jaxrl_course.language.chat import LanguageTask
 from jaxrl_course.networks.inputs import Inputs
 from jaxrl_course.networks.tables import Constant
 from jaxrl_course.ops.moments import Moments
@@ -82,6 +83,9 @@ def _record(
         evaluation = Score(float(arrays[EVALUATION + RETURN]), experiment.eval_episodes)
     if len(returns := curves.get(RETURN, np.zeros(0))):
         training = Score(late(returns), steps / 10 / max(1, late(curves.get(LENGTH, np.ones(1)))))
+    if isinstance(task, LanguageTask):  # No policy of random tokens is worth comparing with.
+        known = agent.settings(), curves, diverged_at, evaluation, training
+        return Record(*known, None, True, 0, None, answers_differ=task._answers_differ)
     scores = [x.mean for x in (evaluation, training) if x]
     improves = not isinstance(agent, Heuristic | TD)  # These keep one policy by design.
     improves &= agent.settings().get("cost_limit") is None  # Random actions ignore the limit.

@@ -2,6 +2,7 @@
 
 import copy
 import decimal
+import inspect
 import math
 import re
 from collections.abc import Callable, Sequence
@@ -80,6 +81,11 @@ class Played(NamedTuple):
 class LanguageTask(Task):
     """A task of text, which has no `reset` or `step` for JAX to compile."""
 
+    @property
+    def _answers_differ(self) -> bool:
+        """Whether its rows hold anything but prompts that could call for different replies."""
+        return False
+
     def _refuse(self, *_: Any) -> NoReturn:
         raise InputError(
             f"{type(self).__name__} is a task for a language model. Train it with rl.run and "
@@ -135,6 +141,10 @@ class Chat(LanguageTask):
                 f"reward must be a function of (messages, row), or one of {', '.join(REWARDS)}, "
                 f"got {self.reward!r}."
             )
+        try:
+            inspect.signature(REWARDS[self.reward] if named else self.reward).bind([], {})
+        except TypeError as error:
+            raise InputError(f"reward must take two arguments, (messages, row): {error}.") from None
         vars(self)["tools"] = checked_tools(() if self.tools is None else self.tools)
         for name in ("rows", "eval_rows")[: 1 if self.eval_rows is None else 2]:
             rows = vars(self)[name] = checked_rows(name, getattr(self, name), prompt_row)
@@ -149,6 +159,13 @@ class Chat(LanguageTask):
     @property
     def _evaluated(self) -> Sequence[Row]:
         return self.eval_rows or self.rows
+
+    @property
+    def _answers_differ(self) -> bool:
+        rest = (
+            {k: x for k, x in row.items() if k not in ("prompt", "messages")} for row in self.rows
+        )
+        return len(set(map(repr, rest))) > 1
 
     def _rules(self, model: LanguageModel, **changes: Any) -> Rules:
         settings = {x: getattr(self, x) for x in ("tools", "max_new_tokens", "max_tool_tokens")}

@@ -23,7 +23,7 @@ from jaxrl_course.backends import language as hardware
 from jaxrl_course.backends.hardware import device_memory
 from jaxrl_course.core.errors import InputError, one_line
 from jaxrl_course.core.limits import from_json
-from jaxrl_course.language.architecture import Architecture, Shape, stored_names
+from jaxrl_course.language.architecture import HEAD, Architecture, Shape, stored_names
 from jaxrl_course.language.libraries import library, transformers
 from jaxrl_course.language.template import ChatTemplate
 from jaxrl_course.language.transformer import MODEL_AXIS, Transformer, Weights
@@ -89,8 +89,10 @@ def read_tensors(
                 if stored.get_shape() != needed or stored.get_dtype() not in _FLOATS:
                     has = f"{stored.get_dtype()}{stored.get_shape()}"
                     raise InputError(f"{part} in {where} is {has}, and must be floats of {needed}.")
-        if prefix and (more := files.keys() - {x for parts in names.values() for x in parts}):
-            raise InputError(f"The adapter in {where} also has {min(more)}, which is not LoRA's.")
+        unused = files.keys() - {x for parts in names.values() for x in parts}
+        # Some files repeat a tied embedding, or hold RoPE's frequencies.
+        if unused := [x for x in unused if x != HEAD and not x.endswith("inv_freq")]:
+            raise InputError(f"The weights in {where} also have {min(unused)}, which has no place.")
         for name, parts in names.items():
             yield name, np.stack([files[x].get_tensor(x) for x in parts]).reshape(shapes[name])
 

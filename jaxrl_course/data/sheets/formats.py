@@ -35,6 +35,7 @@ _DECODING: Any = {
     "chunk_size": 1,
     "threshold": 100,
 }
+_MESSAGES = re.compile(r'\s*\[\s*\{\s*"(role|content|from|value)"\s*:.*\]\s*$')
 _DAMAGE = (ValueError, EOFError, OSError, zipfile.BadZipFile, zlib.error, lzma.LZMAError)
 
 Score = Callable[[Iterable[Any]], int]  # how many wanted names a row holds
@@ -191,20 +192,19 @@ def read_json_rows(path: str | os.PathLike[str]) -> list[Any]:
     if not (path := local_path(path)).is_file():
         raise InputError(f"There is no file {path}.")
     try:
-        return _json_rows(path)
+        return _json_rows(path, of_messages=True)
     except InputError:
         raise
     except _DAMAGE as error:
         raise InputError(f"{path} cannot be read as JSON: {str(error).rstrip('.')}.") from error
 
 
-def _json_rows(path: Path) -> list[Any]:
+def _json_rows(path: Path, of_messages: bool = False) -> list[Any]:
     text = _text(path, "json")
     lines = [(number, x) for number, x in enumerate(text.split("\n"), 1) if x.strip()]
-    # Lines may be lists too. Then the first is whole, and others follow it.
-    if text.lstrip().startswith("[") and not (
-        lines[1:] and lines[1][1].lstrip().startswith("[") and lines[0][1].rstrip().endswith("]")
-    ):
+    # One list holds the rows, unless each line is a list of a conversation's messages.
+    has_lists = of_messages and lines and _MESSAGES.match(lines[0][1])
+    if text.lstrip().startswith("[") and not has_lists:
         return from_json(text)
     rows = []
     for number, line in lines:
