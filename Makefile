@@ -27,7 +27,7 @@ demo: $(READY)
 test: lint
 	$(call QUICK_XLA,.venv) $(call PYTEST,.venv) $(QUICK_TESTS)
 
-test-all: lint .venv-all/.ready $(MENAGERIE)
+test-all: lint .venv-all/.ready .venv-trl/.ready $(MENAGERIE)
 	$(call PYTEST,.venv-all) -rP tests
 
 test-floors: .venv-floors/.ready
@@ -58,7 +58,7 @@ notebooks: .venv-all/.ready $(MENAGERIE)
 
 # `make bench PARTS="rejax scaling"` runs only those parts.
 # With an NVIDIA GPU, every side gets CUDA. For an older driver, add CUDA=cuda12.
-bench: .venv-all/.ready .venv-rejax/.ready .venv-sb3/.ready .venv-brax/.ready $(MENAGERIE)
+bench: .venv-all/.ready .venv-rejax/.ready .venv-sb3/.ready .venv-brax/.ready .venv-trl/.ready $(MENAGERIE)
 	$(if $(CUDA),for env in .venv-all .venv-rejax .venv-sb3; do \
 		$$env/bin/pip install --quiet -c .venv-rejax/pins.txt "jax[$(CUDA)]" || exit; done; \
 		.venv-brax/bin/pip install --quiet "jax[$(CUDA)]==$(BRAX_JAX)")
@@ -91,7 +91,7 @@ $(READY)-dev: $(READY)
 # With every extra that runs on a CPU.
 .venv-all/.ready: $(INSTALLED)
 	$(PYTHON) -m venv .venv-all
-	.venv-all/bin/pip install --quiet -c constraints.txt -e ".[dev,onnx,wandb,$(LIBRARIES)]"
+	.venv-all/bin/pip install --quiet -c constraints.txt -e ".[dev,language,onnx,wandb,$(LIBRARIES)]"
 	touch $@
 
 # NumPy, SciPy and pandas at the lowest versions that pyproject.toml allows; the rest as pinned.
@@ -105,7 +105,7 @@ $(READY)-dev: $(READY)
 # Compiling with no card needs JAX 0.11, and so Python 3.12. rejax goes in a folder apart.
 .venv-gpu/.ready: pyproject.toml constraints.txt
 	$(or $(GPU_PYTHON),python3.12) -m venv .venv-gpu
-	.venv-gpu/bin/pip install --quiet -c constraints.txt -e ".[cuda,playground]"
+	.venv-gpu/bin/pip install --quiet -c constraints.txt -e ".[cuda,language,playground]"
 	.venv-gpu/bin/pip install --quiet --no-deps --upgrade --target .venv-gpu/rejax $(REJAX)
 	touch $@
 
@@ -123,6 +123,12 @@ $(READY)-dev: $(READY)
 	.venv-sb3/bin/pip install --quiet -c .venv-sb3/pins.txt \
 		torch==2.13.0 stable-baselines3==2.9.2 sbx-rl==0.28.0 optuna "gymnasium[box2d]" \
 		ale-py opencv-python-headless
+	touch $@
+
+.venv-trl/.ready: constraints.txt
+	$(PYTHON) -m venv .venv-trl
+	grep -E '^(transformers|tokenizers|safetensors)==' constraints.txt > .venv-trl/pins.txt
+	.venv-trl/bin/pip install --quiet -c .venv-trl/pins.txt torch==2.13.0 trl==1.21.0 peft==0.22.0
 	touch $@
 
 .venv-brax/.ready: constraints.txt

@@ -9,6 +9,7 @@ import against_peers
 import cold_start
 import collecting
 import engine
+import language
 import matplotlib
 import networks
 import robot
@@ -51,6 +52,9 @@ PARTS = {
     "act": study.act,
     "stragglers": waiting.collectors,
     "lag": waiting.lag,
+    "trl": language.beside_trl,
+    "sums": language.sums,
+    "refilling": language.refilling,
     "tabular": small_methods.tabular,
     "reward-model": small_methods.reward_model,
 }

@@ -22,7 +22,9 @@ import jaxrl_course as rl
 
 PEERS = Path(__file__).parent / "peers"
 ROOT = PEERS.parent.parent
-REJAX, SB3, BRAX = (ROOT / f".venv-{name}" / "bin" / "python" for name in ("rejax", "sb3", "brax"))
+REJAX, SB3, BRAX, TRL = (
+    ROOT / f".venv-{name}" / "bin" / "python" for name in ("rejax", "sb3", "brax", "trl")
+)
 RELEASE = "50957f8"
 ROUNDS = 5
 SOLVED = 475  # a CartPole return

@@ -18,13 +18,14 @@ COMPARED = ("W1", "W2", "W3", "W4")
 MOST_LAUNCHES = {"W1": 1770, "W3": 75, "W4": 200, "ppo:recurrent": 17_000}
 # One loop plays batches until the steps are spent, and one ticks until the episodes have ended.
 WHOLE_EPISODES = {"reinforce": 2, "grpo": 2, "monte-carlo": 2}
+LANGUAGE_MODELS = {"1.5B": 1, "1.5B:all-weights": 1, "8B": 8, "8B:all-weights": 8}  # and cards
 CARD_MIB = 0.75 * 80 * 1024  # what JAX takes of an H100 by default
 PLANNED_OVER_XLA = (1.0, 1.5)
 
 
 class Case(NamedTuple):
     name: str
-    way: str  # "run" for rl.run, "train" for vmap(rl.train), or "rejax"
+    way: str  # "run" for rl.run, "train" for vmap(rl.train), "language", or "rejax"
     cards: int = 1
 
 
@@ -38,13 +39,15 @@ def cases() -> list[Case]:
         *(Case(name, "run", cards) for name in (*COMPARED, *AGENTS) for cards in (1, 4)),
         *(Case(name, "run") for name in VARIANTS),
         *(Case(name, "train") for name in in_train),
+        *(Case(name, "language", cards) for name, cards in LANGUAGE_MODELS.items()),
         *(Case(name, "rejax") for name in COMPARED),
     ]
 
 
 def measure(case: Case) -> dict[str, Any]:
     """In a process of its own, which gives its memory back and cannot stop the others."""
-    script, path = ("count_rejax.py", [REJAX]) if case.way == "rejax" else ("count_ours.py", [])
+    script = f"count_{case.way if case.way in ('rejax', 'language') else 'ours'}.py"
+    path = [REJAX] if case.way == "rejax" else []
     variables = {
         "PYTHONPATH": os.pathsep.join(map(str, [*path, PEERS])),
         "JAX_SKIP_CUDA_CONSTRAINTS_CHECK": "1",
@@ -71,6 +74,8 @@ def faults(case: Case, found: dict[str, Any]) -> list[str]:
     over = [f"{k} is {found[k]:g}, over {most}" for k, most in limits.items() if found[k] > most]
     if found.get("copies_replay"):
         over.append("it copies its replay buffer")
+    if found.get("copies_cache"):
+        over.append("it copies its key-value cache")
     low, high = PLANNED_OVER_XLA
     if not low <= (ratio := found.get("planned_over_xla", low)) <= high:
         over.append(f"planned memory is {ratio:.2f} of XLA's")

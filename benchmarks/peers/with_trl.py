@@ -1,7 +1,5 @@
 """GRPO steps in TRL, on the workload `SUMS`. The argument after its name is the precision."""
 
-import json
-import resource
 import sys
 import tempfile
 import time
@@ -11,24 +9,20 @@ from datasets import Dataset
 from peft import LoraConfig
 from transformers import AutoModelForCausalLM, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
-from workloads import SUMS, sum_reward, sum_rows
+from workloads import SUMS, after_a_step, sum_reward, sum_rows
 
 answers, sys.stdout = sys.stdout, sys.stderr  # The trainer prints its logs.
 dtype = getattr(torch, sys.argv[2])
 
 
 class Turns(TrainerCallback):
-    """Holds the trainer between steps, and answers as `workloads.serve` does."""
+    """Holds the trainer between steps."""
 
     def on_step_begin(self, *_: object, **__: object) -> None:
         self.began = time.perf_counter()
 
     def on_step_end(self, *_: object, **__: object) -> None:
-        print(json.dumps(time.perf_counter() - self.began), file=answers, flush=True)
-        if sys.stdin.readline().strip() != "train":
-            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-            print(json.dumps({"peak_bytes": peak}), file=answers, flush=True)
-            sys.exit()
+        after_a_step(time.perf_counter() - self.began, answers)
 
 
 def reward(completions: list, answer: list, **_: object) -> list[float]:

@@ -6,8 +6,10 @@ This file imports neither side.
 """
 
 import json
+import os
 import random
 import re
+import resource
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -242,3 +244,12 @@ def serve(compile_seconds: float, train: Callable[[], float], score: Callable[[]
     print(json.dumps(compile_seconds), flush=True)
     for request in sys.stdin:
         print(json.dumps(answers[request.strip()]()), flush=True)
+
+
+def after_a_step(seconds: float, answers: Any) -> None:
+    """`serve`, for a trainer that owns the loop. At the end it gives the process's peak bytes."""
+    print(json.dumps(seconds), file=answers, flush=True)
+    if sys.stdin.readline().strip() != "train":
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        print(peak * (1 if sys.platform == "darwin" else 1024), file=answers, flush=True)
+        os._exit(0)

@@ -34,7 +34,7 @@ def sizes() -> Sizes:
 def usual_dtype() -> str:
     """bfloat16 on accelerators, except for GPUs such as the T4 that have no units for it."""
     device = jax.local_devices()[0]
-    is_old = float(getattr(device, "compute_capability", 8)) < 8 if device.platform == "gpu" else 0
+    is_old = str(getattr(device, "compute_capability", "")).startswith(("5.", "6.", "7."))
     return "float32" if device.platform == "cpu" or is_old else "bfloat16"
 
 

@@ -53,9 +53,8 @@ def finetune(args: Arguments) -> None:
             raise InputError(f"{args.method} needs {needs}.")
         reward = _function(args.reward) if ":" in args.reward else args.reward
         rows, tools = args.rows if is_grpo else args.eval_rows, list(map(_function, args.tool))
-        task = train.task_of(
-            args.task, rl.language.Chat(rows, reward, tools, eval_rows=args.eval_rows)
-        )
+        task = rl.language.Chat(rows=rows, reward=reward, tools=tools, eval_rows=args.eval_rows)
+        task = train.task_of(args.task, task)
     elif args.tool or args.task:
         raise InputError("--tool and --task belong to a task: give --reward and --eval-rows too.")
     given = rl.language.load(args.model), *([] if is_grpo else [args.rows])

@@ -39,7 +39,7 @@ class LanguageBatch(Batch):
         agent: Any = experiment.variant(run).agent
         state = _placed_shapes(agent, experiment.variant(run).task)
         needs = {"Training": (device_bytes((state, state.params)), memory.device)}
-        needs["Saving a checkpoint"] = SAVING_COPIES * nbytes(state), memory.saving or np.inf
+        needs["Saving a checkpoint"] = SAVING_COPIES * nbytes(state), memory.saving or 2**62
         for what, (needed, available) in needs.items():
             if needed > available:
                 raise InputError(

@@ -140,7 +140,7 @@ def read_snapshot(
         left_out = replay | checkpoint.under("state.optimizer", arrays)
     rest = {name: x for name, x in arrays.items() if name not in left_out}
     snapshot = Snapshot(experiment, runs, iteration, rest, replay if with_replay else None)
-    if has_own_code(folder):
+    if has_own_code(folder) and not agent._holds_weights:  # Tables need no pretrained model.
         snapshot.acting_state(0)  # Raises if the user's code has changed under the same name.
     return snapshot.with_todays_windows()
 
@@ -202,7 +202,8 @@ def claim(
             return
         arrays: Arrays = {}
         identity = _identity(experiment, arrays)
-        folder.create(identity, arrays, batches, distribution_of(experiment.task))
+        library = "transformers" if experiment.agent._holds_weights else None
+        folder.create(identity, arrays, batches, library or distribution_of(experiment.task))
         try:
             yield
         except InputError:  # Found while compiling. The mended call must be able to use the folder.

@@ -41,7 +41,9 @@ class Iteration(NamedTuple):
         orders = {
             x: np.random.default_rng([self.seed, x]).permutation(len(rows)) for x in {*epochs}
         }
-        return [rows[orders[epoch][place]] for epoch, place in zip(epochs, places, strict=True)]
+        return [
+            rows[int(orders[epoch][place])] for epoch, place in zip(epochs, places, strict=True)
+        ]
 
 
 class LanguageAgent(Agent):
@@ -146,11 +148,12 @@ class LanguageAgent(Agent):
         vars(bare).update(dict.fromkeys(filter(None, ("model", self._data))))
         return bare
 
-    def _tools_of(self, row: Row, task: Task) -> list[Any]:
-        """The tools that an offline row's prompt describes: its own, or else the task's."""
-        return row["tools"] or (task._rules(self.model).schemas if isinstance(task, Chat) else [])
+    def _schemas(self, task: Task) -> list[Any]:
+        """The tools that an offline row's prompt describes, if it has none of its own."""
+        return task._rules(self.model).schemas if isinstance(task, Chat) else []
 
     def _check_data(self, task: Task, rows: Rows, *sides: str) -> None:
+        tools = self._schemas(task)
         for side in sides:
-            each = [(row[side], self._tools_of(row, task)) for row in rows]
+            each = ((row[side], row["tools"] or tools) for row in rows)
             check_rows_fit(self.model, str(self._data), each)

@@ -55,7 +55,7 @@ class Architecture(NamedTuple):
         unsupported = {
             "quantised weights": stored.get("quantization_config"),
             f"the activation {config.hidden_act}": config.hidden_act not in ("silu", "swish"),
-            "a sliding window": "sliding_attention" in (getattr(config, "layer_types", 0) or ()),
+            "a sliding window": "sliding_attention" in (getattr(config, "layer_types", None) or ()),
             f"the RoPE scaling {rope['rope_type']}": rope["rope_type"] not in _SCALINGS,
             "a partial RoPE": rope.get("partial_rotary_factor", 1) != 1,
         }

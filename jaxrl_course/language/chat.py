@@ -5,7 +5,7 @@ import decimal
 import inspect
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -142,7 +142,7 @@ class Chat(LanguageTask):
                 f"got {self.reward!r}."
             )
         try:
-            inspect.signature(REWARDS[self.reward] if named else self.reward).bind([], {})
+            inspect.signature(self._reward_function).bind([], {})
         except TypeError as error:
             raise InputError(f"reward must take two arguments, (messages, row): {error}.") from None
         vars(self)["tools"] = checked_tools(() if self.tools is None else self.tools)
@@ -155,6 +155,10 @@ class Chat(LanguageTask):
                     raise InputError(
                         f'Row {number:,} of {name} has no "answer" for the reward {self.reward!r}.'
                     )
+
+    @property
+    def _reward_function(self) -> Callable[[list[Message], Row], Any]:
+        return REWARDS[self.reward] if isinstance(self.reward, str) else self.reward
 
     @property
     def _evaluated(self) -> Sequence[Row]:
@@ -177,8 +181,9 @@ class Chat(LanguageTask):
     def _check(self, model: LanguageModel) -> None:
         """Raise now what a row would raise in the middle of training."""
         _check_passed_in(self.reward)
+        tools = self._rules(model).schemas
         for name, rows in {"rows": self.rows, "eval_rows": self.eval_rows or ()}.items():
-            check_rows_fit(model, name, [(prompt_of(x), self._rules(model).schemas) for x in rows])
+            check_rows_fit(model, name, ((prompt_of(x), tools) for x in rows))
 
     def _play(
         self, model: LanguageModel, rows: Sequence[Row], sampling: Sampling, group_size: int = 1
@@ -192,12 +197,11 @@ class Chat(LanguageTask):
         return Played(played, np.array(rewards, np.float32), utilization)
 
     def _score(self, conversation: Conversation, row: Row) -> float:
-        reward = REWARDS[self.reward] if isinstance(self.reward, str) else self.reward
         where = (
             f"for the reply {conversation.messages[-1]['content']!r:.80} in the row {row!r:.120}"
         )
         try:
-            value = reward(copy.deepcopy(conversation.messages), _copied(row))
+            value = self._reward_function(copy.deepcopy(conversation.messages), _copied(row))
         except Exception as error:
             error.add_note(f"The reward function raised this {where}.")
             raise
@@ -208,7 +212,7 @@ class Chat(LanguageTask):
 
 
 def check_rows_fit(
-    model: LanguageModel, name: str, rows: Sequence[tuple[list[Message], Sequence[Any]]]
+    model: LanguageModel, name: str, rows: Iterable[tuple[list[Message], Sequence[Any]]]
 ) -> None:
     """Refuse a row, given as its messages and tools, that is too long or that the template refuses.
 

@@ -61,7 +61,7 @@ class DPO(LanguageAgent):
 
     def example(self, row: Row, task: Task) -> Example:
         """A pair's transcripts, with a sign of 1 for the chosen and -1 for the rejected."""
-        template, tools = self.model._base.template, self._tools_of(row, task)
+        template, tools = self.model._base.template, row["tools"] or self._schemas(task)
         return [
             Transcript.of_reply(*reply, sign=sign)
             for side, sign in (("chosen", 1), ("rejected", -1))

@@ -110,8 +110,9 @@ def _write_tensors(
         parts = np.asarray(x) if name.startswith(LAYERS) else [np.asarray(x)]
         names = (prefix + x for x in stored_names(name, len(parts)))
         tensors |= dict(zip(names, map(np.ascontiguousarray, parts), strict=True))
-    # The library writes a temporary file, and then renames it.
+    # The library renames a temporary file, which only its owner may read.
     save_file(tensors, path, {"format": "pt", **metadata})
+    path.chmod(path.parent.stat().st_mode & 0o666)
 
 
 def _write_json(path: Path, data: Any) -> None:

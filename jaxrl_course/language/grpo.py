@@ -64,7 +64,7 @@ class GRPO(LanguageAgent):
         ]
         tokens = sum(sum(x.sampled) for x in played.conversations)
         epochs = [self.descend(now, examples, tokens) for _ in range(self.epochs)]
-        metrics = {name: np.mean([x[name] for x in epochs]) for name in epochs[0]}
+        metrics = {name: sum(x[name] for x in epochs) / self.epochs for name in epochs[0]}
         metrics["groups_without_signal"] = (advantages == 0).all(-1).mean()
         return metrics | _metrics_of(played, tokens), played.conversations
 

@@ -51,9 +51,8 @@ class Targets(NamedTuple):
         return jnp.where(self.valid, x, 0).sum()
 
     def sum_by_example(self, x: Any) -> Float[Array, "targets"]:
-        """Entry `i` is example `i`'s. It is no scatter, whose order of sums a GPU leaves open."""
-        is_own = self.valid & (self.example == jnp.arange(len(self.example))[:, None])
-        return jnp.where(is_own, x, 0.0).sum(-1)
+        """Entry `i` is example `i`'s, and entries past the last example are 0."""
+        return jax.ops.segment_sum(jnp.where(self.valid, x, 0.0), self.example, len(self.example))
 
 
 class Pack(NamedTuple):

@@ -41,6 +41,11 @@ def find(source: str, revision: str | None, names: Sequence[str]) -> Path:
     """The folder that `source` is, or else the hub's copy of it, with at least these files."""
     if Path(source).is_dir():
         return Path(source)
+    if Path(source).is_absolute():
+        raise InputError(
+            f"The model's folder {source} is gone. If it has moved, load it from there, and give "
+            "rl.load or rl.resume an agent with it; for an adapter, mend adapter_config.json."
+        )
     hub = library("huggingface_hub")
     from huggingface_hub.utils.tqdm import disable_progress_bars
 

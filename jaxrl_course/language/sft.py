@@ -50,11 +50,11 @@ class SFT(LanguageAgent):
         return self.batch_size
 
     def learn(self, task: Task, now: Iteration) -> tuple[dict[str, float], list[Conversation]]:
-        template = self.model._base.template
+        template, tools = self.model._base.template, self._schemas(task)
         examples = [
             [Transcript.of_reply(*reply)]
             for row in now.rows(self.conversations, self.batch_size)
-            for reply in template.replies(row["messages"], self._tools_of(row, task), row["first"])
+            for reply in template.replies(row["messages"], row["tools"] or tools, row["first"])
         ]
         return self.descend(now, examples, sum(sum(x.trained) for (x,) in examples)), []
 

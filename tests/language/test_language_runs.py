@@ -17,6 +17,7 @@ import tiny_models as tiny
 
 import jaxrl_course as rl
 from jaxrl_course.analysis.symptoms import Record, findings
+from jaxrl_course.backends.hardware import ACCELERATOR
 
 QUIET = {"progress": False}
 ROWS = [{"prompt": f"Say {i}", "answer": i} for i in range(8)]
@@ -44,23 +45,38 @@ def assert_same(a, b):
 @pytest.fixture(scope="module")
 def trained(model, tmp_path_factory):
     directory = tmp_path_factory.mktemp("trained")
-    return rl.run(grpo(model), task(), 480, 3, directory=directory, **QUIET), directory
+    return rl.run(grpo(model), task(), 1600, 3, directory=directory, **QUIET), directory
 
 
 def test_grpo_learns_on_every_seed(model, trained):
     result, _ = trained
     curves = result.curves.groupby("run")["episode_return"]
-    assert curves.first().max() < 0.35 and curves.last().min() > 0.7
-    assert result.returns.min() > 0.7 and result.steps == 480
+    assert curves.first().max() < 0.2 and curves.last().min() > 0.7
+    assert result.returns.min() > 0.7 and result.steps == 1600
     assert result.curves["approx_kl"].abs().max() < 1e-6  # The update sees what the sampler saw.
     assert result.runs["slot_utilization"].between(0.9, 1).all()
     np.testing.assert_allclose(result.evaluate()["episode_return"], result.returns)
     assert len(rl.evaluate(result.policy(), task())) == len(ROWS)
 
 
+def test_it_learns_as_on_accelerators_in_bfloat16_and_sharded(folder):
+    with ACCELERATOR.in_use():
+        model = rl.language.load(folder, dtype="bfloat16", devices=min(2, jax.device_count()))
+        curves = rl.run(grpo(model, kl_coef=0.001), task(), 1600, **QUIET).curves
+    assert curves["episode_return"].iloc[-1] > 0.7 and curves["approx_kl"].max() < 1e-3
+
+
+def test_a_search_tunes_it(model):
+    space = {"learning_rate": [1e-9, 0.02]}
+    study = rl.tune(grpo(model), task(), space, steps=1600, trials=2, seeds=1, **QUIET)
+    assert study.best == {"learning_rate": 0.02}
+
+
 def test_a_kl_penalty_holds_it_near_the_reference(model):
     sweep = {"kl_coef": [1e-4, 3.0]}
-    curves = rl.run(grpo(model, epochs=2, learning_rate=2e-3), task(), 480, sweep=sweep, **QUIET).curves
+    curves = rl.run(
+        grpo(model, epochs=2, learning_rate=2e-3), task(), 480, sweep=sweep, **QUIET
+    ).curves
     kl = curves.groupby("run")["reference_kl"]
     assert kl.last()[1] < kl.last()[0] / 5
 
@@ -159,7 +175,7 @@ def test_a_folder_holds_the_adapter_and_opens_without_the_users_code(model, trai
     assert all("lora_" in name for name in loaded.state().params)
     np.testing.assert_array_equal(loaded.policy(2).logits(TOKENS), result.policy(2).logits(TOKENS))
     assert loaded.policy().reply("Say 1", 4) == result.policy().reply("Say 1", 4)
-    for call in (loaded.evaluate, lambda: rl.resume(directory, steps=1000)):
+    for call in (loaded.evaluate, lambda: rl.resume(directory, steps=2000)):
         with pytest.raises(ValueError, match="your own function letters"):
             call()
     with pytest.raises(ValueError, match="The one given differs"):
@@ -177,6 +193,10 @@ def test_a_folder_knows_its_model_by_hash_and_its_rows(model, folder, tmp_path):
         rl.run(grpo(other), task("number"), 16, **options)
     with pytest.raises(ValueError, match=r"different experiment: task\.rows"):
         rl.run(grpo(model), task("number").replace(rows=ROWS[1:]), 16, **options)
+    shutil.rmtree(copy)
+    assert len(rl.load(tmp_path / "run").curves) == 1
+    with pytest.raises(ValueError, match="is gone"):
+        rl.resume(tmp_path / "run", steps=32)
     assert rl.resume(tmp_path / "run", steps=32, agent=grpo(model), **QUIET).steps == 32
 
 
