@@ -38,6 +38,7 @@ WITH_METHODS = {
     "TableTask": "tables",
     "Clock": "progress",
     "Box": "low high",
+    "language.LanguageModel": "tokenizer logits reply export",
     **dict.fromkeys(
         ("Policy", "Result", "Progress", "Dataset", "RewardModel", "stragglers.Timeline"), "*"
     ),

@@ -1,11 +1,13 @@
 """Waiting for the longest reply against refilling its neighbours' slots, on a language model."""
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
+from tqdm.auto import tqdm
 
 from jaxrl_course.bench import measure, straggler
 from jaxrl_course.core.limits import within
@@ -15,6 +17,7 @@ from jaxrl_course.language.generation import Sampling
 from jaxrl_course.language.model import LanguageModel
 
 _GROUP_SIZE, _MOST_SLOTS = 8, 4096
+_SCHEDULES = "barrier", "refill"
 
 
 def waiting_and_refilling(
@@ -27,24 +30,22 @@ def waiting_and_refilling(
     repeats, rows = checked("repeats", repeats, "int", POSITIVE), []
     for name in set(workloads) - straggler.DISTRIBUTIONS.keys():
         raise unknown("workload for a language model", name, straggler.DISTRIBUTIONS)
-    for name in workloads:
-        for count in [within("lanes", x, _MOST_SLOTS) for x in slots]:
-            replies = straggler.EPISODES_PER_ENV * count
-            lengths = np.random.default_rng(0).choice(straggler.lengths(name), replies).tolist()
-            _play(
-                model, sorted(lengths)[-1:] + [1] * 2 * _GROUP_SIZE * count, count, True
-            )  # compiles
-            rounds = [
-                [_play(model, lengths, count, x) for x in (False, True)] for _ in range(repeats)
-            ]
-            for schedule, timings in zip(
-                ("barrier", "refill"), zip(*rounds, strict=True), strict=True
-            ):
-                seconds = measure.middle_and_spread([x[0] for x in timings])
-                _, utilization, tokens = timings[0]
-                row = {"workload": name, "slots": count, "schedule": schedule, "tokens": tokens}
-                rate = {"tokens_per_second": tokens / seconds["seconds"]}
-                rows.append(row | {"utilization": utilization} | seconds | rate)
+    cases = list(itertools.product(workloads, [within("lanes", x, _MOST_SLOTS) for x in slots]))
+    for name, count in tqdm(cases, leave=False):
+        replies = straggler.EPISODES_PER_ENV * count
+        lengths = np.random.default_rng(0).choice(straggler.lengths(name), replies).tolist()
+        _play(model, [max(lengths)] + [1] * max(count, _GROUP_SIZE), count, True)  # This compiles.
+        rounds = [
+            {x: _play(model, lengths, count, x == "refill") for x in _SCHEDULES}
+            for _ in range(repeats)
+        ]
+        for schedule in _SCHEDULES:
+            _, utilization, tokens = rounds[0][schedule]
+            row = {"workload": name, "slots": count, "schedule": schedule, "tokens": tokens}
+            row |= measure.middle_and_spread([x[schedule][0] for x in rounds])
+            rows.append(
+                row | {"utilization": utilization, "tokens_per_second": tokens / row["seconds"]}
+            )
     return rows
 
 

@@ -47,6 +47,7 @@ def register(commands: Any) -> None:
     add("--solved", type=float, metavar="RETURN", help="default 475 for CartPole-v1")
 
     add = parsers[2].add_argument
+    parsers[2].set_defaults(repeats=None)  # 3, or 1 for a language model
     source = parsers[2].add_mutually_exclusive_group().add_argument
     source("--durations", type=float, nargs="+", metavar="T", help="schedule these, in order")
     source("--file", metavar="FILE", help="or those in a CSV, xlsx, JSON or Parquet file")
@@ -119,6 +120,8 @@ def straggler(args: Arguments) -> None:
     from jaxrl_course.analysis import stragglers
     from jaxrl_course.bench import generation, measure, straggler, uneven
 
+    if args.repeats is None:
+        args.repeats = 1 if args.model else 3
     if args.plot and (args.training or args.model):
         flag = "--training" if args.training else "--model"
         raise InputError(f"{flag} gives a table, and no picture: leave out --plot.")

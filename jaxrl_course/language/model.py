@@ -5,7 +5,7 @@ import functools
 import json
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -35,6 +35,11 @@ class Reply(str):
 
     truncated: bool
     messages: list[Message]
+
+    def __new__(cls, text: str, truncated: bool = False, messages: Sequence[Message] = ()) -> Self:
+        reply = super().__new__(cls, text)
+        reply.truncated, reply.messages = truncated, list(messages)
+        return reply
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -106,9 +111,8 @@ class LanguageModel:
         key = jax.random.key(np.uint32(checked("seed", seed, "int", SEED)))
         temperature = checked("temperature", temperature, "float", NON_NEGATIVE)
         self._generate([conversation], Sampling(key, temperature))
-        reply = Reply(conversation.messages[-1]["content"])
-        reply.truncated, reply.messages = conversation.truncated, conversation.messages
-        return reply
+        messages = conversation.messages
+        return Reply(messages[-1]["content"], conversation.truncated, messages)
 
     def export(self, directory: str | os.PathLike[str]) -> None:
         """Write the adapter to `directory`, as a folder that PEFT and `load` read.
