@@ -43,10 +43,9 @@ def finetune(args: Arguments) -> None:
     over FILE.
     """
     from jaxrl_course.core.files import local_path
+    from jaxrl_course.language.exchange import make_folder
 
     is_grpo, task = args.method == "grpo", None
-    if args.export and local_path(args.export).is_file():
-        raise InputError(f"--export writes a folder, and {args.export} is a file.")
     if is_grpo or args.reward or args.eval_rows:
         if not args.reward or not (is_grpo or args.eval_rows):
             needs = "--reward" if is_grpo else "both --reward and --eval-rows, to be evaluated"
@@ -59,6 +58,8 @@ def finetune(args: Arguments) -> None:
         raise InputError("--tool and --task belong to a task: give --reward and --eval-rows too.")
     given = rl.language.load(args.model), *([] if is_grpo else [args.rows])
     agent = getattr(rl.language, args.method.upper())(*given, **settings.agent_settings(args))
+    if args.export:  # It must not fail after the training.
+        make_folder(local_path(args.export), agent.model._base, agent.lora_rank is not None)
     one_pass = (
         len(task.rows) * agent.group_size if task and is_grpo else len(getattr(agent, agent._data))
     )

@@ -115,7 +115,8 @@ def _not_stored(folder: Folder, manifest: Any, data: Any, given: dict[str, Any])
         f"Pass it in again, in Python: rl.load(directory, {what}=...)."
     )
     if given[what] is not None:
-        found = differences(data, describe(given[what], {}), what)
+        stored = manifest["task"] if what == "task" else data  # Yours may be only a part of it.
+        found = differences(stored, describe(given[what], {}), what)
         message += f" The one given differs: {_in_words(found)}"
     return InputError(message)
 

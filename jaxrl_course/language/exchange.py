@@ -40,7 +40,7 @@ def adapter_form(adapter: Mapping[str, Any]) -> tuple[int, tuple[str, ...]]:
 
 
 def write_adapter(folder: Path, base: Pretrained, adapter: Mapping[str, Any], alpha: float) -> None:
-    _make(folder, unless_it_has=CONFIG)
+    make_folder(folder, base, for_adapter=True)
     rank, targets = adapter_form(adapter)
     settings = {
         "peft_type": "LORA",
@@ -59,9 +59,7 @@ def write_adapter(folder: Path, base: Pretrained, adapter: Mapping[str, Any], al
 
 def write_model(folder: Path, base: Pretrained, weights: Mapping[str, Any]) -> None:
     """Trained weights stay in float32, since bfloat16 would round away much of their change."""
-    if folder.exists() and folder.samefile(base.folder):
-        raise InputError(f"{folder} holds the model that training began from. Choose another.")
-    _make(folder, unless_it_has=ADAPTER_CONFIG)
+    make_folder(folder, base, for_adapter=False)
     _write_tensors(folder / WEIGHTS, weights, "", {})
     for name in (x for x in TEXT_FILES if x != CONFIG and (base.folder / x).exists()):
         _write_bytes(folder / name, (base.folder / name).read_bytes())
@@ -92,11 +90,14 @@ def read_adapter(folder: Path, **options: Any) -> tuple[Pretrained, Arrays, floa
     return base, {name: x.astype(np.float32) for name, x in stored}, alpha
 
 
-def _make(folder: Path, unless_it_has: str) -> None:
-    if (folder / unless_it_has).exists():
+def make_folder(folder: Path, base: Pretrained, for_adapter: bool) -> None:
+    """Refuse a folder in which an export would overwrite or hide a model."""
+    if (folder / (other := CONFIG if for_adapter else ADAPTER_CONFIG)).exists():
         raise InputError(
-            f"{folder} has a {unless_it_has}, and a folder holds a model or an adapter, not both."
+            f"{folder} has {other}, and a folder holds a model or an adapter, not both."
         )
+    if not for_adapter and folder.exists() and folder.samefile(base.folder):
+        raise InputError(f"{folder} holds the model that training began from. Choose another.")
     folder.mkdir(parents=True, exist_ok=True)
 
 

@@ -135,7 +135,7 @@ def as_messages(given: Any, role: str) -> list[Message]:
 def _message(given: Mapping[str, Any]) -> Message:
     """OpenAI's form, or ShareGPT's."""
     role, calls = _field(given, "role", "from"), _as_list(given.get("tool_calls"))
-    if not isinstance(role, str) or role not in _ROLES:
+    if (role := str(role).strip().lower()) not in _ROLES:
         raise InputError(f"has the role {role!r:.40}, and not system, user, assistant or tool")
     content = (given.get("content") or "") if calls else _field(given, "content", "value")
     if isinstance(content := _as_list(content), list):
@@ -186,7 +186,8 @@ def _field(row: Mapping[str, Any], *names: str) -> Any:
         if row.get(name) is not None:
             return row[name]
     wanted = " or ".join(f'"{x}"' for x in names)
-    raise InputError(f"has no {wanted}, only: {', '.join(map(str, row)):.100}")
+    held = ", ".join(str(name) for name, x in row.items() if x is not None)
+    raise InputError(f"has no {wanted}, only: {held:.100}")
 
 
 def _check_has_reply(messages: list[Message], first: int) -> None:

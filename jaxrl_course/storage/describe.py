@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import hashlib
 import json
 import os
 from collections.abc import Mapping
@@ -14,6 +15,7 @@ from jaxrl_course.agents.optimizers import NotPassedIn, Optimizer, optax_optimiz
 from jaxrl_course.catalog import libraries, registry
 from jaxrl_course.core import descriptions
 from jaxrl_course.core.descriptions import (
+    CODE,
     LANGUAGE_MODEL,
     LAYERS,
     LIBRARY,
@@ -33,6 +35,7 @@ from jaxrl_course.language.chat import Chat, FunctionNotPassedIn
 from jaxrl_course.language.model import LanguageModel
 from jaxrl_course.language.pretrained import Pretrained
 from jaxrl_course.language.rows import Rows
+from jaxrl_course.language.tools import schema
 from jaxrl_course.storage import migrations
 from jaxrl_course.storage.fingerprint import fingerprint, is_installed, layer_of, optax_layers
 
@@ -52,10 +55,10 @@ def describe(value: Any, arrays: Arrays) -> Any:
         return _describe_optimizer(value)
     if isinstance(value, LanguageModel):
         return _describe_model(value._base, arrays)
-    if isinstance(value, Rows):
-        return {ROWS: describe(np.frombuffer(value.as_json, np.uint8), arrays)}
     if isinstance(value, FunctionNotPassedIn):
         return value.description
+    if isinstance(value, Rows):
+        return {ROWS: describe(np.frombuffer(value.as_json, np.uint8), arrays)}
     if isinstance(value, LibraryTask):
         return _describe_library_task(value, arrays)
     if isinstance(value, gymnax_task.GymnaxTask):
@@ -66,6 +69,9 @@ def describe(value: Any, arrays: Arrays) -> Any:
         made_of = {LAYERS: list(map(layer_of, layers))} | fingerprint(*layers)
         return {USER_CLASS: type(value.env).__name__, "settings": settings, **made_of}
     data = descriptions.describe_plainly(value, arrays, describe)
+    if isinstance(value, Chat):
+        data["settings"]["reward"] = _describe_function(value.reward, is_tool=False)
+        data["settings"]["tools"] = [_describe_function(x, is_tool=True) for x in value.tools]
     if not (isinstance(data, dict) and USER_CLASS in data):
         return data
     value = descriptions.as_given(value)
@@ -82,6 +88,17 @@ def _describe_model(model: Pretrained, arrays: Arrays) -> dict[str, Any]:
     where = {name: getattr(model, name) for name in _WHERE_A_MODEL_IS}
     settings = {"template_options": describe(model.template_options, arrays)}
     return {LANGUAGE_MODEL: model.sha256, **where, "settings": settings}
+
+
+def _describe_function(function: Any, is_tool: bool) -> Any:
+    """Only hashes, since a judge or a tool may hold a key. A tool's docstring is in the prompts."""
+    if isinstance(function, str | FunctionNotPassedIn):
+        return describe(function, {})
+    code = fingerprint(function).get(CODE, {})
+    if is_tool:
+        told = hashlib.sha256(json.dumps(schema(function)).encode()).hexdigest()[:12]
+        code["its docstring or parameters"] = told
+    return {USER_CLASS: descriptions.name_of(function), "settings": {}, CODE: code}
 
 
 def functions_not_passed_in(task: Any) -> list[FunctionNotPassedIn]:

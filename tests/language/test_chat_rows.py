@@ -19,7 +19,7 @@ HI, YES, NO = (
 @pytest.mark.parametrize(
     "row",
     [
-        [HI, YES],
+        [HI, YES | {"role": " Assistant"}],
         {
             "messages": [
                 HI | {"content": [{"type": "text", "text": "Hé"}]},

@@ -1,5 +1,6 @@
 """Language models under `rl.run`: learning, folders, evaluations, records and the command."""
 
+import dataclasses
 import gc
 import json
 import shutil
@@ -178,7 +179,7 @@ def test_a_folder_holds_the_adapter_and_opens_without_the_users_code(model, trai
     for call in (loaded.evaluate, lambda: rl.resume(directory, steps=2000)):
         with pytest.raises(ValueError, match="your own function letters"):
             call()
-    with pytest.raises(ValueError, match="The one given differs"):
+    with pytest.raises(ValueError, match="The one given differs: task.reward is letters"):
         rl.load(directory, task=task(lambda *_: 0))
 
 
@@ -198,6 +199,28 @@ def test_a_folder_knows_its_model_by_hash_and_its_rows(model, folder, tmp_path):
     with pytest.raises(ValueError, match="is gone"):
         rl.resume(tmp_path / "run", steps=32)
     assert rl.resume(tmp_path / "run", steps=32, agent=grpo(model), **QUIET).steps == 32
+
+
+def test_a_folder_notices_a_tools_docstring_and_stores_no_key(model, tmp_path):
+    @dataclasses.dataclass
+    class Judge:
+        key: str
+
+        def __call__(self, messages, row):
+            return 0
+
+    def tool():
+        """One description."""
+
+    chat = task(Judge("a-secret"), tools=[tool])
+    rl.run(grpo(model), chat, 16, directory=tmp_path, eval_episodes=0, **QUIET)
+    assert "a-secret" not in (tmp_path / "manifest.json").read_text()
+    with pytest.raises(ValueError, match="your own function tool"):
+        rl.load(tmp_path).policy().reply("Hi")
+    tool.__doc__ = "Another."
+    with pytest.raises(ValueError, match="its docstring"):
+        rl.resume(tmp_path, task=chat)
+    assert rl.resume(tmp_path, task=chat, allow_changed_code=True, **QUIET).finished
 
 
 def test_evaluations_callbacks_and_the_best_policy(model):
@@ -310,7 +333,11 @@ def test_the_command_trains_resumes_and_exports(jaxrl, folder, tmp_path, monkeyp
     assert json.loads(out)["returns"] == [0.5]
     assert jaxrl("finetune", "dpo", folder, "pairs.jsonl", "--export", "tuned")[0] == 0
     assert Path("tuned", "adapter_config.json").exists()
-    for more, words in (((), "needs --reward"), (("--reward", "own_rewards:x"), "MODULE:FUNCTION")):
+    for more, words in (
+        (("--reward", "number", "--export", folder), "not both"),
+        ((), "needs --reward"),
+        (("--reward", "own_rewards:x"), "MODULE:FUNCTION"),
+    ):
         status, _, err = jaxrl(*common, *more)
         assert status == 2 and words in err
 

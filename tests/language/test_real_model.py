@@ -12,6 +12,7 @@ from helpers import ROOT
 from peers.workloads import BARE_SUM, SUMS, sum_reward, sum_rows
 
 import jaxrl_course as rl
+from jaxrl_course.language.generation import Sampling
 
 pytestmark = pytest.mark.slow
 PYTHON = ROOT / ".venv-trl" / "bin" / "python"
@@ -80,6 +81,18 @@ def test_it_resumes_bit_for_bit_and_its_adapter_loads_in_peft(real, tmp_path, wi
     resumed.policy().export(tmp_path / "adapter")
     check_the_same(resumed.policy(), theirs := with_torch("model", tmp_path / "adapter"))
     assert np.abs(real.logits(TOKENS, MASK) - theirs["logits"])[MASK > 0].max() > 0.1
+
+
+def test_no_bit_of_a_reply_depends_on_its_slot_or_its_neighbours(real):
+    def played(refill):
+        each = []
+        for i, length in enumerate([70, 3, 9, 2, 30, 5, 1, 12, 40, 4, 6, 8, 20, 3, 7]):
+            asked = [{"role": "user", "content": "Tell me more. " * (i // 2 + 1)}]
+            each += real._begin(real._rules(max_new_tokens=length), asked)
+        real._generate(each, Sampling(jax.random.key(0), 1.0, 7, refill=refill))
+        return [(x.tokens, x.log_probs) for x in each]
+
+    assert played(True) == played(False)
 
 
 def test_grpo_learns_sums_on_every_seed(real):
