@@ -69,6 +69,10 @@ def differences(stored: Any, given: Any, path: str = "") -> Iterator[str]:
     """A phrase for each way in which two descriptions differ."""
     if stored == given or json.dumps(stored) == json.dumps(given):  # The second is for NaN.
         return
+    if _holds_code(stored) and _holds_code(given) and len(stored) == len(given):
+        for i, pair in enumerate(zip(stored, given, strict=True)):
+            yield from differences(*pair, f"{path}[{i}]")
+        return
     if not (isinstance(stored, dict) and isinstance(given, dict)) or _kind(stored) != _kind(given):
         yield f"{path} is {_brief(stored)} in the folder and {_brief(given)} here"
         return
@@ -87,6 +91,11 @@ def differences(stored: Any, given: Any, path: str = "") -> Iterator[str]:
         stored, given = stored[inner], given[inner]
     for name in {**stored, **given}:
         yield from differences(stored.get(name), given.get(name), f"{path}.{name}".lstrip("."))
+
+
+def _holds_code(data: Any) -> bool:
+    """Whether it is a list of the user's functions or objects, such as tools."""
+    return isinstance(data, list) and all(isinstance(x, dict) and USER_CLASS in x for x in data)
 
 
 def _layer_differences(stored: list[Any], given: list[Any], path: str) -> Iterator[str]:

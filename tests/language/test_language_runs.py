@@ -179,7 +179,7 @@ def test_a_folder_holds_the_adapter_and_opens_without_the_users_code(model, trai
     for call in (loaded.evaluate, lambda: rl.resume(directory, steps=2000)):
         with pytest.raises(ValueError, match="your own function letters"):
             call()
-    with pytest.raises(ValueError, match="The one given differs: task.reward is letters"):
+    with pytest.raises(ValueError, match=r"differs: task\.reward is letters"):
         rl.load(directory, task=task(lambda *_: 0))
 
 
