@@ -30,15 +30,16 @@ def beside_trl() -> dict[str, Any]:
 
 
 def sums() -> dict[str, Any]:
-    """Three seeds with the default settings, for 992 conversations each."""
+    """Three seeds of 992 conversations, with the settings of `SUMS` and with the defaults."""
     model, found = rl.language.load(SUMS["model"]), {}
-    for question in (BARE_SUM, TERSE_SUM):
+    chosen = {name: SUMS[name] for name in ("lora_targets", "learning_rate")}
+    for question, settings in ((BARE_SUM, chosen), (BARE_SUM, {}), (TERSE_SUM, {})):
         rows, unseen = sum_rows(question)
         limit = SUMS["max_new_tokens"]
         task = rl.language.Chat(rows, sum_reward, eval_rows=unseen, max_new_tokens=limit)
-        result = rl.run(rl.language.GRPO(model), task, 992, seeds=3, progress=False)
+        result = rl.run(rl.language.GRPO(model, **settings), task, 992, seeds=3, progress=False)
         policies = [result.policy(run) for run in range(3)]
-        found[question] = {
+        found[f"{question} {settings}"] = {
             "unseen_rows": len(unseen),
             "greedy_before": float(rl.evaluate(model, task)["episode_return"].mean()),
             "greedy_after": result.returns.tolist(),

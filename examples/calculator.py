@@ -43,8 +43,11 @@ def main(seeds=3):
     limits = {"max_new_tokens": 48, "max_steps_in_episode": 2}
     task = rl.language.Chat(practised, "number", [multiply], eval_rows=unseen, **limits)
     demonstrations = [demonstration(row, i % 3 == 0) for i, row in enumerate(shown)]
-    start = rl.run(rl.language.SFT(model, demonstrations), task, steps=128, seeds=seeds)
-    result = rl.run(rl.language.GRPO(model), task, steps=256, seeds=seeds, start_from=start)
+    imitation = rl.language.SFT(model, demonstrations, learning_rate=1.5e-3)
+    start = rl.run(imitation, task, steps=128, seeds=seeds)
+    result = rl.run(
+        rl.language.GRPO(model, learning_rate=5e-4), task, steps=256, seeds=seeds, start_from=start
+    )
     sampled = result.curves.groupby("run")["episode_return"]
     found = {"after SFT": start.returns, "after GRPO": result.returns}
     found |= {

@@ -18,9 +18,9 @@ def take_turns(progress: rl.Progress) -> None:
 
 # Every step is reported, however short it is.
 trainer.CHUNK_SECONDS = 0.0
-settings = {name: SUMS[name] for name in ("groups", "group_size", "learning_rate")}
+settings = {name: SUMS[name] for name in ("groups", "group_size", "learning_rate", "lora_targets")}
 model = rl.language.load(SUMS["model"])
-agent = rl.language.GRPO(model, lora_targets=["q_proj", "v_proj"], **settings)
+agent = rl.language.GRPO(model, **settings)
 task = rl.language.Chat(sum_rows()[0], sum_reward, max_new_tokens=SUMS["max_new_tokens"])
 began = time.perf_counter()
 rl.run(agent, task, 100 * agent.steps_per_iteration(task), callback=take_turns, progress=False)

@@ -50,5 +50,5 @@ with tempfile.TemporaryDirectory() as folder:
         settings,
         Dataset.from_list(rows),
         callbacks=[Turns()],
-        peft_config=LoraConfig(r=8, lora_alpha=16, target_modules=["q_proj", "v_proj"]),
+        peft_config=LoraConfig(r=8, lora_alpha=16, target_modules=SUMS["lora_targets"]),
     ).train()

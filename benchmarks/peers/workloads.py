@@ -205,6 +205,7 @@ SEARCH: dict[str, Any] = {
 SUMS: dict[str, Any] = {
     "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
     **{"groups": 4, "group_size": 8, "max_new_tokens": 10, "learning_rate": 7e-4},
+    "lora_targets": ["q_proj", "v_proj"],
 }
 
 
