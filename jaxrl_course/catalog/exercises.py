@@ -153,6 +153,14 @@ CASES: dict[str, dict[str, tuple[tuple[Any, ...], Any]]] = {
         "the robot moves as it is told": (([[1.0, -2]], [[1.0, -2]], 0.25), [1]),
         "it is off in both directions": (([[1.0, 0], [0, 0]], [[0.0, 2], [0, 0]], 5.0), [1 / e, 1]),
     },
+    "group_advantages": {
+        "there is one group": (([[1.0, 2, 3]],), [[-0.9999, 0, 0.9999]]),
+        "the groups have unlike rewards": (
+            ([[0.0, 0, 0, 4], [6, 6, 6, 2]],),
+            [[-0.499975] * 3 + [1.499925], [0.499975] * 3 + [-1.499925]],
+        ),
+        "a group's rewards are all equal": (([[1.0, 1]],), [[0, 0]]),
+    },
     "human_normalized": {
         "a random player scores 0": ((30.0, 0.0, 20.0), 1.5),
         "a random player scores below 0": ((-5.0, -20.0, 10.0), 0.5),
