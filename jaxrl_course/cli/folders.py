@@ -78,11 +78,12 @@ def export(args: Arguments) -> None:
         raise InputError(
             f"--run and --best choose in a run folder, and {args.directory} is a file."
         )
-    policy = rl.Policy.load(args.directory) if from_file else policy_and_task(args)[0]
-    if isinstance(policy, rl.Policy) != (kind in (".npz", ".onnx")):
-        is_small = isinstance(policy, rl.Policy)
-        needs = "end in .npz or .onnx" if is_small else "be a folder, for a language model"
+    policy: Any = None if from_file else policy_and_task(args)[0]
+    is_language_model = isinstance(policy, rl.language.LanguageModel)
+    if is_language_model == (kind in (".npz", ".onnx")):
+        needs = "be a folder, for a language model" if is_language_model else "end in .npz or .onnx"
         raise InputError(f"{args.out} must {needs}.")
+    policy = policy or rl.Policy.load(args.directory)
     write = policy.save if kind == ".npz" else policy.export
     write(args.out)
     print(f"Saved {args.out}")

@@ -41,6 +41,7 @@ class Batch:
     """
 
     spans_hosts: ClassVar[bool] = True
+    has_one_program: ClassVar[bool] = True  # which is compiled before it starts
 
     @staticmethod
     def most_runs(agent: Agent, task: Any) -> int:
@@ -53,10 +54,16 @@ class Batch:
         raise NotImplementedError
 
     @classmethod
-    def prepared(
-        cls, experiment: Experiment, number: int, runs: list[int], size: int, memory: MemoryBudget
+    def in_memory(
+        cls,
+        experiment: Experiment,
+        number: int,
+        runs: list[int],
+        program: Any,
+        size: int,
+        memory: MemoryBudget,
     ) -> Self:
-        """The batch, compiled for `size` runs. Raises OutOfMemory if so many do not fit."""
+        """The batch, whose `program` is for `size` runs. Raises OutOfMemory if they do not fit."""
         raise NotImplementedError
 
     def __init__(self, experiment: Experiment, number: int, runs: list[int]) -> None:
@@ -121,10 +128,16 @@ class RunBatch(Batch):
         return memory.estimate(agent, task, *sizes, copies)
 
     @classmethod
-    def prepared(
-        cls, experiment: Experiment, number: int, runs: list[int], size: int, memory: MemoryBudget
+    def in_memory(
+        cls,
+        experiment: Experiment,
+        number: int,
+        runs: list[int],
+        program: Any,
+        size: int,
+        memory: MemoryBudget,
     ) -> Self:
-        agent, program = experiment.variant(runs[0]).agent, experiment.program(runs[0], size)
+        agent = experiment.variant(runs[0]).agent
         fits_twice = memory.check(agent, program, size, bool(experiment.evaluations))
         return cls(experiment, number, runs, program, fits_twice)
 

@@ -29,6 +29,7 @@ class LanguageBatch(Batch):
     """One run of a `LanguageAgent`. It has the devices to itself, so seeds train in turn."""
 
     spans_hosts: ClassVar[bool] = False
+    has_one_program: ClassVar[bool] = False  # It compiles as it trains, when the sizes are known.
 
     @staticmethod
     def most_runs(agent: Any, task: Any) -> int:
@@ -50,10 +51,15 @@ class LanguageBatch(Batch):
         return 1
 
     @classmethod
-    def prepared(
-        cls, experiment: Experiment, number: int, runs: list[int], size: int, memory: MemoryBudget
+    def in_memory(
+        cls,
+        experiment: Experiment,
+        number: int,
+        runs: list[int],
+        program: Any,
+        size: int,
+        memory: MemoryBudget,
     ) -> Self:
-        """Its programs are compiled as it trains, when their sizes are known."""
         return cls(experiment, number, runs, memory.device)
 
     def __init__(self, experiment: Experiment, number: int, runs: list[int], memory: int) -> None:

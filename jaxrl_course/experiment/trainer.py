@@ -196,11 +196,12 @@ class Trainer:
                 raise memory.OutOfMemory(size)
             for hook in hooks:
                 hook.on_compile()
-            began = time.perf_counter()
-            batch = self._plan.batch_class.prepared(experiment, number, runs, size, self._memory)
+            began, kind = time.perf_counter(), self._plan.batch_class
+            program = experiment.program(runs[0], size) if kind.has_one_program else None
             self._seconds["compile_seconds"] += time.perf_counter() - began
             if agree(stop.requested)[0]:
                 return False
+            batch = kind.in_memory(experiment, number, runs, program, size, self._memory)
             until = math.ceil(fraction * batch.budget.iterations)
             with stop.holding_ctrl_c(), batch:
                 keep_replay = bool(self._folder) or fraction < 1

@@ -38,6 +38,7 @@ def test_on_the_command_line(jaxrl, flag):
 
 def test_every_name_that_is_offered_exists():
     ours = {name for agent in registry.AGENTS for name in registry.agent_class(agent).fields()}
+    ours |= {*rl.language.GRPO.fields(), *rl.language.Chat.fields()}
     assert other_names._THEIRS.keys() <= ours | rl.Task.fields().keys()
 
 
