@@ -47,8 +47,9 @@ class Architecture(NamedTuple):
                 f"{name} has the architecture {family} {classes}, and only these can be loaded: "
                 f"{', '.join(FAMILIES.values())}. SmolLM2 is a Llama."
             )
+        config_class = transformers().CONFIG_MAPPING[family]
         try:
-            config = transformers().CONFIG_MAPPING[family].from_dict(dict(stored))
+            config = config_class.from_dict(dict(stored))
         except Exception as error:  # The library validates with exceptions of many types.
             raise InputError(f"{name} has a damaged config.json. {one_line(error)}") from error
         rope = config.rope_parameters

@@ -165,8 +165,8 @@ class Pretrained:
     def template(self) -> ChatTemplate:
         if not any((self.folder / x).exists() for x in ("tokenizer.json", "vocab.json")):
             raise InputError(f"{self.source} has no tokenizer.json, so it cannot read text.")
+        auto = transformers().AutoTokenizer
         try:
-            auto = transformers().AutoTokenizer
             tokenizer = auto.from_pretrained(self.folder, trust_remote_code=False)
         except Exception as error:
             message = f"The tokenizer of {self.source} does not load. {one_line(error)}"

@@ -130,6 +130,12 @@ def test_code_that_comes_with_a_model_is_not_run(model, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+def test_a_missing_extra_gives_the_command_that_installs_it(folder, monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    with pytest.raises(ValueError, match=r"^A language model needs the language extra"):
+        rl.language.load(folder)
+
+
 def test_a_model_without_a_template_or_tokenizer_still_has_logits(model, tmp_path):
     tiny.write(tmp_path, template=None)
     with pytest.raises(ValueError, match="has no chat template"):
