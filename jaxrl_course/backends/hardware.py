@@ -14,6 +14,7 @@ from jaxrl_course.backends.cpu import library
 from jaxrl_course.core.errors import InputError
 
 STRATEGY = "JAXRL_STRATEGY"  # "accelerator" makes a CPU work as one would, to test that path
+MARGIN = 1.1  # over XLA's figure for memory, for the gaps between allocations
 _chosen: contextvars.ContextVar[Any] = contextvars.ContextVar("hardware", default=None)
 startup.restore_environment()
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxrl_course.agents.agent import Agent, bulk_of, without_bulk
-from jaxrl_course.backends.hardware import Hardware, device_memory, host_memory
+from jaxrl_course.backends.hardware import MARGIN, Hardware, device_memory, host_memory
 from jaxrl_course.backends.hosts import agree
 from jaxrl_course.compiled.layout import gains_by_vmap, work_bytes
 from jaxrl_course.compiled.loop import state_shapes
@@ -23,7 +23,6 @@ from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.trees import nbytes
 from jaxrl_course.envs.task import Task
 
-MARGIN = 1.1  # over XLA's figure, for the gaps between allocations
 SAVING_COPIES = 3  # of a batch's state on the host, while Orbax writes or reads it
 _WORK_OVERSTATED = 16  # `work_bytes` is never this many times too high
 _SIZES = ("num_envs", "rollout_length", "episodes", "batch_size", "hidden", "tokens_per_pass")

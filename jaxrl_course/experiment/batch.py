@@ -53,19 +53,6 @@ class Batch:
         """A first estimate, for runs like `run`. What is far too large is refused."""
         raise NotImplementedError
 
-    @classmethod
-    def in_memory(
-        cls,
-        experiment: Experiment,
-        number: int,
-        runs: list[int],
-        program: Any,
-        size: int,
-        memory: MemoryBudget,
-    ) -> Self:
-        """The batch, whose `program` is for `size` runs. Raises OutOfMemory if they do not fit."""
-        raise NotImplementedError
-
     def __init__(self, experiment: Experiment, number: int, runs: list[int]) -> None:
         self.experiment, self.number, self.runs = experiment, number, runs
         self.budget, self.iteration = experiment.budget(runs[0]), 0
@@ -126,20 +113,6 @@ class RunBatch(Batch):
         copies = 1 + (isinstance(task, HostTask) and task._can_fail)  # with a backup
         sizes = experiment.size, experiment.log_points, experiment.eval_episodes
         return memory.estimate(agent, task, *sizes, copies)
-
-    @classmethod
-    def in_memory(
-        cls,
-        experiment: Experiment,
-        number: int,
-        runs: list[int],
-        program: Any,
-        size: int,
-        memory: MemoryBudget,
-    ) -> Self:
-        agent = experiment.variant(runs[0]).agent
-        fits_twice = memory.check(agent, program, size, bool(experiment.evaluations))
-        return cls(experiment, number, runs, program, fits_twice)
 
     def __init__(
         self,

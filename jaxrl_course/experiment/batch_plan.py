@@ -1,11 +1,13 @@
 """Which of an experiment's runs train together."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 
 from jaxrl_course.compiled.layout import shards_envs
 from jaxrl_course.compiled.memory import MemoryBudget, evenly
+from jaxrl_course.compiled.program import Program
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.envs.host.task import HostTask
 from jaxrl_course.experiment.batch import Batch, HostRunBatch, RunBatch
@@ -19,7 +21,7 @@ class BatchPlan:
 
     def __init__(self, experiment: Experiment, budget: MemoryBudget, pad_to: int | None) -> None:
         self._experiment, self._pads, self._planned = experiment, bool(pad_to), list[int]()
-        self.batch_class = _batch_class(experiment)
+        self._budget, self.batch_class = budget, _batch_class(experiment)
         if jax.process_count() > 1 and not self.batch_class.spans_hosts:
             raise InputError(f"{experiment.task.name} runs on one host, and this job has several.")
         # For each group, the most runs that may fit. A folder keeps its batches until one does not.
@@ -50,13 +52,22 @@ class BatchPlan:
             return most
         return max(len(x) for x in batches if group_of[x[0]] == group and len(x) <= most)
 
+    def batch(self, number: int, runs: list[int], program: Program | None, size: int) -> Batch:
+        """The batch, whose `program` is for `size` runs. Raises OutOfMemory if they do not fit."""
+        experiment = self._experiment
+        if program is None:
+            return LanguageBatch(experiment, number, runs, self._budget.device)
+        agent = experiment.variant(runs[0]).agent
+        fits_twice = self._budget.check(agent, program, size, bool(experiment.evaluations))
+        return self.batch_class(experiment, number, runs, program, fits_twice)
+
     def split(self, runs: list[int], most: int) -> list[list[int]]:
         """Cut a batch into parts, and remember that no more than `most` such runs fit."""
         self._most[self._experiment.group_of[runs[0]]] = most
         return evenly(runs, most)
 
 
-def _batch_class(experiment: Experiment) -> type[Batch]:
+def _batch_class(experiment: Experiment) -> Any:
     if isinstance(experiment.agent, LanguageAgent):
         return LanguageBatch
     return HostRunBatch if isinstance(experiment.task, HostTask) else RunBatch

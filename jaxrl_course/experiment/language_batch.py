@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import jax
 import numpy as np
@@ -14,7 +14,7 @@ from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.trees import nbytes
 from jaxrl_course.core.types import Arrays, Tree
 from jaxrl_course.experiment.batch import Batch
-from jaxrl_course.experiment.snapshot import BUDGET, LOG_MEAN, Snapshot, log_arrays
+from jaxrl_course.experiment.snapshot import BUDGET, LOG_MEAN, Snapshot, log_arrays, named
 from jaxrl_course.experiment.spec import Experiment
 from jaxrl_course.experiment.warm_start import first_arrays
 from jaxrl_course.language import evaluation
@@ -49,18 +49,6 @@ class LanguageBatch(Batch):
                     f"{'Lower' if agent.lora_rank else 'Set'} lora_rank."
                 )
         return 1
-
-    @classmethod
-    def in_memory(
-        cls,
-        experiment: Experiment,
-        number: int,
-        runs: list[int],
-        program: Any,
-        size: int,
-        memory: MemoryBudget,
-    ) -> Self:
-        return cls(experiment, number, runs, memory.device)
 
     def __init__(self, experiment: Experiment, number: int, runs: list[int], memory: int) -> None:
         super().__init__(experiment, number, runs)
@@ -161,5 +149,4 @@ def _as_one_run(state: Tree) -> Arrays:
 
 
 def _params_in(arrays: Arrays) -> Arrays:
-    found = checkpoint.under("state.params", arrays)
-    return {name.removeprefix("state.params."): x[0] for name, x in found.items()}
+    return {name: x[0] for name, x in named("state.params.", arrays).items()}

@@ -200,6 +200,8 @@ class Result:
         import pandas as pd
 
         experiment, rows = self._experiment, []
+        if not isinstance(experiment.task, chat.LanguageTask):
+            episodes = checked_episodes(episodes, experiment.task)
         runs = sorted(run for snapshot in self._snapshots for run in snapshot.runs)
         for run in runs:
             means, lost = self._evaluated(run, episodes, settings), self.diverged[run]
@@ -246,7 +248,6 @@ class Result:
         if isinstance(task, chat.LanguageTask):
             seed = self._experiment.seed(run)
             return dict(evaluate(self.policy(run), task.replace(**settings), episodes, seed).mean())
-        episodes = checked_episodes(episodes, self._experiment.task)
         if settings:
             task = checked_play(self.policy(run), task.replace(**settings), episodes, 0)[1]
         given = self._key(run), snapshot.acting_state(position), loop.FINAL, episodes

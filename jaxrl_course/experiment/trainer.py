@@ -124,8 +124,8 @@ class Trainer:
         limit = checked("memory_limit", memory_limit, "int | None", POSITIVE)
         self._experiment = experiment = manifest.as_it_began(folder, experiment)
         self._folder, self._stop, self._shows_bar = folder, Stop(), progress
-        self._memory = memory.MemoryBudget.find(limit, saves=folder is not None)
-        self._plan = BatchPlan(experiment, self._memory, batch_size)
+        budget = memory.MemoryBudget.find(limit, saves=folder is not None)
+        self._plan = BatchPlan(experiment, budget, batch_size)
         earlier = folder.manifest if folder else {}
         self._seconds = {k: earlier.get(k, 0.0) for k in ("compile_seconds", "train_seconds")}
         self._checkpointer = Checkpointer(experiment, folder, interval, self._seconds)
@@ -201,7 +201,7 @@ class Trainer:
             self._seconds["compile_seconds"] += time.perf_counter() - began
             if agree(stop.requested)[0]:
                 return False
-            batch = kind.in_memory(experiment, number, runs, program, size, self._memory)
+            batch = self._plan.batch(number, runs, program, size)
             until = math.ceil(fraction * batch.budget.iterations)
             with stop.holding_ctrl_c(), batch:
                 keep_replay = bool(self._folder) or fraction < 1

@@ -3,6 +3,7 @@
 import copy
 import decimal
 import inspect
+import itertools
 import math
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -169,7 +170,7 @@ class Chat(LanguageTask):
         rest = (
             {k: x for k, x in row.items() if k not in ("prompt", "messages")} for row in self.rows
         )
-        return len(set(map(repr, rest))) > 1
+        return any(a != b for a, b in itertools.pairwise(map(repr, rest)))
 
     def _rules(self, model: LanguageModel, **changes: Any) -> Rules:
         settings = {x: getattr(self, x) for x in ("tools", "max_new_tokens", "max_tool_tokens")}
@@ -197,17 +198,20 @@ class Chat(LanguageTask):
         return Played(played, np.array(rewards, np.float32), utilization)
 
     def _score(self, conversation: Conversation, row: Row) -> float:
-        where = (
-            f"for the reply {conversation.messages[-1]['content']!r:.80} in the row {row!r:.120}"
-        )
+        def where() -> str:
+            reply = conversation.messages[-1]["content"]
+            return f"for the reply {reply!r:.80} in the row {row!r:.120}"
+
         try:
             value = self._reward_function(copy.deepcopy(conversation.messages), _copied(row))
         except Exception as error:
-            error.add_note(f"The reward function raised this {where}.")
+            error.add_note(f"The reward function raised this {where()}.")
             raise
         is_number = hasattr(value, "__float__") and np.ndim(value) == 0
         if not (is_number and abs(float(value)) < 1e18):  # Its square must fit in float32.
-            raise InputError(f"reward must return a finite number, and gave {value!r:.40} {where}.")
+            raise InputError(
+                f"reward must return a finite number, and gave {value!r:.40} {where()}."
+            )
         return float(value)
 
 

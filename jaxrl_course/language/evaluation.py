@@ -40,9 +40,8 @@ def transcripts(
     The action is the token, and the observation the token before it, or -1.
     """
     rows = chosen_rows(task, seed)
-    rows = [
-        rows[i] for i in np.sort(np.arange(episodes) % len(rows))
-    ]  # Equal prompts lie together.
+    # Equal prompts lie together, so that each is computed once.
+    rows = [rows[i] for i in np.sort(np.arange(episodes) % len(rows))]
     temperature = 0.0 if deterministic else model._temperature
     played, rewards, _ = task._play(
         model, rows, Sampling(jax.random.key(np.uint32(seed)), temperature)

@@ -13,7 +13,6 @@ from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.settings import POSITIVE, checked
 from jaxrl_course.core.types import Arrays
 from jaxrl_course.language.architecture import LAYERS, PROJECTIONS, stored_names
-from jaxrl_course.language.libraries import library
 from jaxrl_course.language.pretrained import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
@@ -21,6 +20,7 @@ from jaxrl_course.language.pretrained import (
     TEXT_FILES,
     WEIGHTS,
     Pretrained,
+    open_tensors,
     read_json,
     read_tensors,
 )
@@ -76,12 +76,8 @@ def read_adapter(folder: Path, **options: Any) -> tuple[Pretrained, Arrays, floa
     rank = checked(f"r in {ADAPTER_CONFIG}", settings.get("r"), "int", POSITIVE)
     alpha = checked(f"lora_alpha in {ADAPTER_CONFIG}", settings.get("lora_alpha"), "float")
     source = checked("base_model_name_or_path", settings.get("base_model_name_or_path"), "str")
-    safetensors = library("safetensors")
-    try:
-        with safetensors.safe_open(path, "numpy") as file:
-            names, expected = " ".join(file.keys()), (file.metadata() or {}).get(_BASE_HASH)
-    except (safetensors.SafetensorError, OSError) as error:
-        raise InputError(f"{path} is damaged or missing: {error}.") from error
+    with open_tensors(path) as file:
+        names, expected = " ".join(file.keys()), (file.metadata() or {}).get(_BASE_HASH)
     base = Pretrained(source, settings.get("revision"), **options, expected=expected)
     targets, sizes = tuple(x for x in PROJECTIONS if f".{x}." in names), base.architecture
     empty = jax.eval_shape(lambda: new_adapter(sizes, rank, targets, jax.random.key(0)))

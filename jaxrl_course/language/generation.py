@@ -22,7 +22,7 @@ from jaxrl_course.language.lengths import common_length
 from jaxrl_course.language.transformer import Transformer, Weights
 
 _MOST_SET_ASIDE = 64  # conversations that wait for a tool without a slot
-_QUICK_TOOL = 0.002  # seconds. A tool that takes no longer costs its conversation no step.
+_QUICK_TOOL = 0.002  # seconds to wait for a new call, so that a quick tool misses no step
 
 
 class Sampling(NamedTuple):
@@ -157,13 +157,12 @@ class _Scheduler:
 
 
 class _ToolCalls:
-    """The calls in progress. Each reply's have a thread, which a hung tool cannot keep alive."""
+    """The calls in progress. Their threads are daemons, so a hung tool cannot block the exit."""
 
     def __init__(self) -> None:
         self._results: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._waiting: dict[
-            int, tuple[float, Conversation, Any]
-        ] = {}  # with its deadline and calls
+        # By the conversation's number: its deadline, the conversation, and its calls.
+        self._waiting: dict[int, tuple[float, Conversation, Any]] = {}
         self._started = 0.0
 
     def __bool__(self) -> bool:

@@ -69,7 +69,7 @@ class GRPO(LanguageAgent):
         return metrics | _metrics_of(played, tokens), played.conversations
 
     def advantages(self, rewards: np.ndarray) -> np.ndarray:
-        """Each reward's standing in its group, with the sample deviation and the floor of TRL."""
+        """Each reward's standing in its group, as in TRL: (r - mean) / (sample std + 1e-4)."""
         groups = jnp.reshape(rewards, (-1, self.group_size))
         return np.asarray(standardize(groups, axis=-1, ddof=1, epsilon=1e-4))
 
@@ -84,9 +84,8 @@ class GRPO(LanguageAgent):
             "approx_kl": losses.approximate_kl(log_ratio),
             "clip_fraction": 1.0 * (abs(ratio - 1) > self.clip_range),
         }
-        if (
-            reference is not None
-        ):  # The ratio makes its gradient that of the KL, and not of a proxy.
+        if reference is not None:
+            # The ratio makes this estimate's gradient that of the KL itself.
             kl = jnp.exp(log_ratio) * losses.approximate_kl(reference - log_prob)
             terms |= {"loss": terms["loss"] + self.kl_coef * kl, "reference_kl": kl}
         return {name: targets.sum(x) for name, x in terms.items()}

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import optax
 
 from jaxrl_course.agents.agent import State
+from jaxrl_course.backends.hardware import MARGIN
 from jaxrl_course.backends.language import sizes
 from jaxrl_course.core.errors import InputError
 from jaxrl_course.core.types import Metrics, Tree
@@ -17,8 +18,6 @@ from jaxrl_course.language.lengths import padded_length
 from jaxrl_course.language.packing import Example, Pack, log_probs, packs
 from jaxrl_course.language.transformer import Transformer, Weights
 from jaxrl_course.ops import adam
-
-_MARGIN = 1.1  # over XLA's figure, for the gaps between allocations
 
 
 class Pass(NamedTuple):
@@ -48,7 +47,7 @@ class Learner:
     ) -> None:
         self._settings, self._model, self._weights = settings, model, weights
         self.state, self._reference = state, reference
-        self.has_stepped = False  # Whoever needs to know of a step may reset this.
+        self.has_stepped = False  # in this iteration. The batch resets it when one is logged.
         self.memory = memory - device_bytes((state, state.params, reference))  # with a gradient
         most = settings.tokens_per_pass or sizes().tokens_per_pass
         self.most_tokens = padded_length(most + 1) // 2
@@ -95,7 +94,7 @@ class Learner:
             for remat in (False, True) if chosen is None else (chosen,):
                 arguments = self._model, remat, *self._arguments(pack), self.state.params
                 program: Any = _accumulate.lower(*arguments).compile()
-                needed = math.ceil(_MARGIN * program.memory_analysis().temp_size_in_bytes)
+                needed = math.ceil(MARGIN * program.memory_analysis().temp_size_in_bytes)
                 self.passes[len(pack.tokens)] = Pass(program, remat, needed)
                 if needed <= self.memory:
                     break

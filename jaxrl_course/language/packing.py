@@ -65,7 +65,7 @@ class Pack(NamedTuple):
 
 
 def packs(examples: Sequence[Example], most_tokens: int) -> Iterator[Pack]:
-    """As few packs of `most_tokens` as hold the examples in order. A longer one is alone in its."""
+    """Fill packs of up to `most_tokens`. An example that is longer gets a pack of its own."""
     held: list[Example] = []
     used, last = np.zeros(2, int), ()
     for example in sorted(examples, key=lambda x: x[0].inputs):

@@ -71,18 +71,24 @@ def read_json(path: Path) -> dict[str, Any]:
     return found
 
 
+def open_tensors(path: Path) -> Any:
+    """A safetensors file, for a `with`."""
+    safetensors = library("safetensors")
+    try:
+        return safetensors.safe_open(path, "numpy")
+    except (safetensors.SafetensorError, OSError) as error:
+        raise InputError(f"{path} is damaged or missing. {one_line(error)}") from error
+
+
 def read_tensors(
     paths: Sequence[Path], shapes: Mapping[str, Shape], layers: int, prefix: str = ""
 ) -> Iterator[tuple[str, np.ndarray]]:
     """Each of `shapes` in turn, with the layers stacked. Every shape is checked first."""
-    safetensors, where = library("safetensors"), paths[0].parent
+    where = paths[0].parent
     with contextlib.ExitStack() as stack:
         files = {}
         for path in paths:
-            try:
-                file = stack.enter_context(safetensors.safe_open(path, "numpy"))
-            except (safetensors.SafetensorError, OSError) as error:
-                raise InputError(f"{path} is damaged or missing. {one_line(error)}") from error
+            file = stack.enter_context(open_tensors(path))
             files |= dict.fromkeys(file.keys(), file)
         names = {name: [prefix + x for x in stored_names(name, layers)] for name in shapes}
         for name, parts in names.items():
